@@ -1,0 +1,21 @@
+//! The C ABI. Doc comments on `pub` items here become `include/ferrostat.h`.
+
+// The names are C's, and the header's opening states the safety contract of every function.
+#![allow(non_camel_case_types, clippy::missing_safety_doc)]
+
+mod library;
+mod status;
+mod types;
+
+mod topk;
+
+mod select;
+
+mod batchnorm;
+
+mod describe;
+
+mod call;
+mod descriptor;
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,108 @@
+//! The operations on CUDA memory: plan the launches, load their kernels, and enqueue them.
+
+mod device;
+mod driver;
+mod kernels;
+mod params;
+mod plan;
+
+pub use kernels::TARGETS;
+pub use plan::workspace_size;
+
+use crate::error::{Error, Result};
+use crate::problem::Problem;
+use cudarc::driver::sys::CUstream;
+use device::Device;
+use driver::{Driver, Memory};
+use once_cell::sync::Lazy;
+use plan::{Gpu, Launch};
+
+/// A call's buffers, each with its name in the header.
+type Buffers = [(&'static str, usize)];
+
+fn is_set(variable: &str) -> bool {
+    std::env::var_os(variable).is_some_and(|value| !value.is_empty() && value != "0")
+}
+
+static ALWAYS_PORTABLE: Lazy<bool> = Lazy::new(|| is_set("FERROSTAT_PORTABLE"));
+
+pub fn portable_plan(problem: &Problem, workspace: usize) -> Vec<Launch> {
+    plan::plan(problem, &Gpu::PORTABLE, workspace)
+}
+
+/// Enqueues a problem that is not empty.
+///
+/// # Safety
+/// The buffers have the sizes that the problem describes, the workspace is large enough, and the stream is live.
+pub unsafe fn run(
+    problem: &Problem,
+    buffers: &Buffers,
+    workspace: usize,
+    portable: bool,
+    stream: CUstream,
+) -> Result<()> {
+    let driver = Driver::get()?;
+    // SAFETY: the caller vouches for the stream.
+    let _context = unsafe { driver.enter(stream, buffers.first().copied()) }?;
+    let device = Device::current(driver)?;
+    for &(name, address) in buffers {
+        match driver.memory(address)? {
+            // What a graph allocates has no memory behind it while the graph is captured.
+            // SAFETY: the caller vouches for the stream.
+            Memory::Unknown if !unsafe { driver.is_capturing(stream) } => {
+                return Err(not_cuda_memory(name, address));
+            }
+            Memory::Device { device: owner, .. } => require!(
+                owner == device.ordinal,
+                "{name} is on device {owner}, but the stream is on device {}; use one device for a call",
+                device.ordinal
+            ),
+            _ => {}
+        }
+    }
+    let enqueue = |launches: Vec<Launch>| {
+        let functions: Vec<_> =
+            launches.iter().map(|launch| device.function(driver, launch.kernel)).collect::<Result<_>>()?;
+        for (function, launch) in functions.into_iter().zip(&launches) {
+            // SAFETY: the plan stays inside the buffers, which the caller vouches for.
+            if !unsafe { driver.launch(function, launch, stream) }? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    };
+    // Whatever precedes a cooperative launch in a plan may run twice, so the portable plan can start afresh.
+    if portable || *ALWAYS_PORTABLE || !enqueue(plan::plan(problem, &device.gpu, workspace))? {
+        enqueue(portable_plan(problem, workspace))?;
+    }
+    Ok(())
+}
+
+/// # Safety
+/// The stream is live.
+pub unsafe fn preload(stream: CUstream) -> Result<()> {
+    let driver = Driver::get()?;
+    // SAFETY: the caller vouches for the stream.
+    let _context = unsafe { driver.enter(stream, None) }?;
+    let device = Device::current(driver)?;
+    kernels::all().try_for_each(|kernel| driver.make_resident(device.function(driver, kernel)?))
+}
+
+/// Refuses buffers that the CPU cannot read. It can tell only once a CUDA call has opened the driver.
+pub fn refuse_device_memory(buffers: &Buffers) -> Result<()> {
+    let Some(driver) = Driver::opened() else { return Ok(()) };
+    for &(name, address) in buffers {
+        require!(
+            !matches!(driver.memory(address), Ok(Memory::Device { .. })),
+            "{name} ({address:#x}) is CUDA device memory, but is declared as FERROSTAT_MEMORY_HOST"
+        );
+    }
+    Ok(())
+}
+
+fn not_cuda_memory(name: &str, address: usize) -> Error {
+    error!(
+        Invalid,
+        "{name} ({address:#x}) is not CUDA memory; copy it to the GPU, or use FERROSTAT_MEMORY_HOST"
+    )
+}

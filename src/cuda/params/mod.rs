@@ -1,0 +1,1 @@
+//! The kernels' parameter structs. The build hands each file to the kernels as `params/<file>.h`.

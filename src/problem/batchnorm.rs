@@ -1,0 +1,144 @@
+//! Batchnorm and its stages.
+
+use super::{DType, MAX_DIMS, Shape};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Forward,
+    Statistics,
+    Merge,
+    Apply,
+    Backward,
+    BackwardReduce,
+    BackwardApply,
+}
+
+/// One of the tensors that share the input's shape, with a stride for each of [`BatchNorm::extents`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tensor {
+    pub address: usize,
+    pub strides: [i64; MAX_DIMS],
+}
+
+impl Tensor {
+    pub fn is_present(&self) -> bool {
+        self.address != 0
+    }
+}
+
+/// Whatever the stage does not use is absent.
+///
+/// The dimensions are in the input's memory order, slowest first, so an element's row-major index over
+/// `extents` is `(outer * channels + channel) * inner + i`. That index depends on the shape and the input's
+/// strides alone. It places the element in `relu_bits`: with `lanes = 16 / dtype.size()`, bit
+/// `index % lanes` of byte `index / lanes` says whether the gradient passes.
+#[derive(Clone, Debug)]
+pub struct BatchNorm {
+    pub stage: Stage,
+    pub dtype: DType,
+    /// Of the weight, the bias and their gradients.
+    pub parameter_dtype: DType,
+    pub running_dtype: DType,
+    pub ndim: usize,
+    pub extents: [u64; MAX_DIMS],
+    /// Which of `extents` is the channels'. It is always there, and never merged with another.
+    pub channel_dim: usize,
+    pub channels: u64,
+    pub training: bool,
+    pub relu: bool,
+    pub eps: f64,
+    /// `None` is the cumulative average: one over the advanced `batches_tracked`.
+    pub momentum: Option<f64>,
+    pub input: Tensor,
+    pub output: Tensor,
+    pub residual: Tensor,
+    pub grad_output: Tensor,
+    pub grad_input: Tensor,
+    pub grad_residual: Tensor,
+    /// Bytes, with a channel stride of 0.
+    pub mask: Tensor,
+    pub relu_bits: usize,
+    pub weight: usize,
+    pub bias: usize,
+    pub running_mean: usize,
+    pub running_var: usize,
+    pub batches_tracked: usize,
+    pub grad_weight: usize,
+    pub grad_bias: usize,
+    /// `channels` means, then `channels` inverse deviations, as float64.
+    pub saved: usize,
+    /// What the stages exchange: an int64 count, then two runs of `channels` float64, for each of `ranks`.
+    pub records: usize,
+    pub ranks: u64,
+    /// The most multiprocessors to occupy, or 0 for all.
+    pub max_sms: u32,
+}
+
+impl BatchNorm {
+    /// The product of the extents before the channels'.
+    pub fn outer(&self) -> u64 {
+        self.extents[..self.channel_dim].iter().product()
+    }
+
+    /// The product of the extents after the channels'.
+    pub fn inner(&self) -> u64 {
+        self.extents[self.channel_dim + 1..self.ndim].iter().product()
+    }
+
+    /// Values in each channel, masked ones included.
+    pub fn positions(&self) -> u64 {
+        self.outer() * self.inner()
+    }
+
+    pub fn relu_bits_size(&self) -> u64 {
+        (self.positions() * self.channels).div_ceil(16 / self.dtype.size())
+    }
+
+    /// Whether each element's offset in every tensor but the mask is its row-major index.
+    pub fn is_dense(&self) -> bool {
+        let Self { input, output, residual, grad_output, grad_input, grad_residual, .. } = self;
+        let tensors = [input, output, residual, grad_output, grad_input, grad_residual];
+        let mut dense = 1;
+        (0..self.ndim).rev().all(|dim| {
+            let (extent, stride) = (self.extents[dim], dense);
+            dense *= extent as i64;
+            extent == 1 || tensors.iter().all(|t| !t.is_present() || t.strides[dim] == stride)
+        })
+    }
+
+    /// Takes tensors whose strides follow `shape`, puts the dimensions in the input's memory order, and
+    /// merges the neighbours that merge in every tensor.
+    pub fn collapse(&mut self, shape: &Shape, channel_axis: usize) {
+        let extents = shape.extents();
+        let mut axes: Vec<usize> =
+            (0..extents.len()).filter(|&axis| axis == channel_axis || extents[axis] != 1).collect();
+        // A lone channel goes first, so that all its values form one run.
+        axes.sort_by_key(|&axis| (extents[axis] != 1, std::cmp::Reverse(self.input.strides[axis].abs())));
+        let Self { input, output, residual, grad_output, grad_input, grad_residual, mask, .. } = self;
+        let mut tensors = [input, output, residual, grad_output, grad_input, grad_residual, mask]
+            .map(|tensor| (std::mem::take(&mut tensor.strides), tensor));
+        self.ndim = 0;
+        let mut may_merge = false;
+        for axis in axes {
+            let extent = extents[axis];
+            let merges = may_merge
+                && axis != channel_axis
+                && tensors.iter().all(|(given, tensor)| {
+                    given[axis].checked_mul(extent as i64) == Some(tensor.strides[self.ndim - 1])
+                });
+            if merges {
+                self.extents[self.ndim - 1] *= extent;
+            } else {
+                self.extents[self.ndim] = extent;
+                self.ndim += 1;
+            }
+            for (given, tensor) in &mut tensors {
+                tensor.strides[self.ndim - 1] = given[axis];
+            }
+            may_merge = axis != channel_axis;
+            if !may_merge {
+                self.channel_dim = self.ndim - 1;
+            }
+        }
+    }
+}

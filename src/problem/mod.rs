@@ -1,0 +1,31 @@
+//! A checked call, the same for both back ends. Addresses are plain integers, and 0 means absent.
+
+mod batchnorm;
+mod dtype;
+mod selection;
+mod view;
+
+pub use batchnorm::{BatchNorm, Stage, Tensor};
+pub use dtype::DType;
+pub use selection::{Interpolation, NanRule, Quantiles, Select, Target, TopK};
+pub use view::{Dim, Dims, MAX_DIMS, Rows, Shape};
+
+// One lives on the stack for the length of a call, so boxing the large variant would gain nothing.
+#[allow(clippy::large_enum_variant)]
+#[derive(Clone, Debug)]
+pub enum Problem {
+    TopK(TopK),
+    Select(Select),
+    BatchNorm(BatchNorm),
+}
+
+impl Problem {
+    /// Whether the call has nothing to write.
+    pub fn is_empty(&self) -> bool {
+        match self {
+            Self::TopK(topk) => topk.rows.count() == 0 || topk.k == 0,
+            Self::Select(select) => select.rows.count() == 0 || select.target.count() == 0,
+            Self::BatchNorm(batchnorm) => batchnorm.channels == 0,
+        }
+    }
+}

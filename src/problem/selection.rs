@@ -1,0 +1,107 @@
+//! Top-k and the median family.
+
+use super::{DType, Rows};
+
+/// Result `j` of row `r` goes to element `(r / inner * k + j) * inner + r % inner` of the outputs.
+#[derive(Clone, Debug)]
+pub struct TopK {
+    pub rows: Rows,
+    pub k: u64,
+    /// The product of the extents after the axis.
+    pub inner: u64,
+    pub smallest: bool,
+    pub sorted: bool,
+    pub by_magnitude: bool,
+    /// One length for each row, to be clamped to `0..=n`.
+    pub lengths: usize,
+    pub length_dtype: DType,
+    pub values: usize,
+    pub indices: usize,
+    pub index_dtype: DType,
+}
+
+/// Result `t` of row `r` goes to element `t * rows.count() + r` of the outputs. No row is empty.
+#[derive(Clone, Debug)]
+pub struct Select {
+    pub rows: Rows,
+    pub target: Target,
+    pub nan: NanRule,
+    pub values: usize,
+    /// The lowest index that holds each value. Only for a target that does not interpolate.
+    pub indices: usize,
+    pub index_dtype: DType,
+}
+
+impl Select {
+    pub fn value_dtype(&self) -> DType {
+        if self.target.interpolates() && !self.rows.dtype.is_float() { DType::F64 } else { self.rows.dtype }
+    }
+}
+
+/// Which ranks are wanted among the `m` values that take part, counted from 0.
+#[derive(Clone, Debug)]
+pub enum Target {
+    /// Rank `(m - 1) / 2`.
+    LowerMedian,
+    /// The midpoint of ranks `(m - 1) / 2` and `m / 2`.
+    MeanMedian,
+    Rank(u64),
+    Quantiles(Quantiles),
+}
+
+impl Target {
+    /// Results for each row.
+    pub fn count(&self) -> u64 {
+        match self {
+            Self::Quantiles(quantiles) => quantiles.count,
+            _ => 1,
+        }
+    }
+
+    /// Whether the result is computed in float64, and is not simply an element.
+    pub fn interpolates(&self) -> bool {
+        matches!(self, Self::MeanMedian | Self::Quantiles(_))
+    }
+}
+
+/// The position of `q` is `q * (m - 1)`. Both back ends turn it into a value by the same steps, without
+/// fused multiply-adds. With `a` and `b` the values at its floor and ceiling as float64, and `w` its fraction:
+///
+/// - `a` if `w == 0` or `a == b`;
+/// - else `a + b` if either is infinite;
+/// - else, for the midpoint, `(a + b) / 2`, or `a / 2 + b / 2` where that sum overflows;
+/// - else `a + (b - a) * w` if `w < 0.5` and `b - (b - a) * (1 - w)` if not, or `a * (1 - w) + b * w`
+///   where that difference overflows.
+///
+/// The result is rounded once to its type, and a zero is then made positive.
+#[derive(Clone, Debug)]
+pub struct Quantiles {
+    pub count: u64,
+    /// The q that came from host memory, all in `0..=1`. Empty if they are on the device.
+    pub host: Vec<f64>,
+    pub device: usize,
+    pub dtype: DType,
+    /// Whether the position is the float32 product of float32 factors.
+    pub single_precision: bool,
+    pub interpolation: Interpolation,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Interpolation {
+    Linear,
+    Lower,
+    Higher,
+    /// Ties go to the even rank.
+    Nearest,
+    Midpoint,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NanRule {
+    /// A NaN in the row makes the result NaN.
+    Spreads,
+    /// NaNs take no part. A row of nothing else gives NaN.
+    Skipped,
+    /// NaN is an ordinary value, above infinity.
+    RanksLast,
+}
