@@ -1,0 +1,57 @@
+//! Which ranks a median or quantile needs, and how their values become the result.
+
+use crate::problem::{Interpolation, Target};
+
+/// A result lies `weight` of the way from the value of rank `low` to that of rank `high`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Position {
+    pub low: usize,
+    pub high: usize,
+    weight: f64,
+    midpoint: bool,
+}
+
+impl Position {
+    /// The position of result `t` among `m` values, where `m` is not 0.
+    #[inline]
+    pub fn new(target: &Target, t: usize, m: usize) -> Self {
+        let exactly = |rank| Self { low: rank, high: rank, weight: 0.0, midpoint: false };
+        let quantiles = match target {
+            Target::LowerMedian => return exactly((m - 1) / 2),
+            Target::Rank(rank) => return exactly(*rank as usize),
+            Target::MeanMedian => return Self { low: (m - 1) / 2, high: m / 2, weight: 0.5, midpoint: true },
+            Target::Quantiles(quantiles) => quantiles,
+        };
+        let (q, last) = (quantiles.host[t], m - 1);
+        let position =
+            if quantiles.single_precision { f64::from(q as f32 * last as f32) } else { q * last as f64 };
+        let low = position as usize;
+        let weight = position - low as f64;
+        let high = low + usize::from(weight > 0.0);
+        match quantiles.interpolation {
+            Interpolation::Lower => exactly(low),
+            Interpolation::Higher => exactly(high),
+            Interpolation::Nearest => exactly(position.round_ties_even() as usize),
+            rule => Self { low, high, weight, midpoint: rule == Interpolation::Midpoint },
+        }
+    }
+
+    /// The result, given the values of the two ranks, by the steps in [`crate::problem::Quantiles`].
+    #[inline]
+    pub fn interpolate(&self, a: f64, b: f64) -> f64 {
+        let w = self.weight;
+        if w == 0.0 || a == b {
+            a
+        } else if a.is_infinite() || b.is_infinite() {
+            a + b
+        } else if self.midpoint {
+            if (a + b).is_finite() { (a + b) / 2.0 } else { a / 2.0 + b / 2.0 }
+        } else if !(b - a).is_finite() {
+            a * (1.0 - w) + b * w
+        } else if w < 0.5 {
+            a + (b - a) * w
+        } else {
+            b - (b - a) * (1.0 - w)
+        }
+    }
+}
