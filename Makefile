@@ -1,0 +1,83 @@
+# make demo       build, run the three headline workloads, check them, and print their times
+# make test       the Rust, C and Python tests; those that need a GPU are skipped without one
+# make lint       rustfmt, clippy, ruff, clang-format and mypy
+# make bench      the GPU benchmark: figures, charts and a table in build/bench
+# make wheel      a wheel in dist/
+# make test-gpu   the GPU tests, on that wheel, with the machine's own Python: no cargo, no network
+#
+# It needs Rust, a C++ compiler and Python, and fetches the rest from PyPI into .venv.
+
+SHELL := bash
+PYTHON ?= python3
+VENV := $(CURDIR)/.venv
+PIP := "$(VENV)/bin/python" -m pip --disable-pip-version-check
+
+# Every build below shares these two folders, so each kernel and each crate is compiled once.
+export FERROSTAT_KERNEL_DIR ?= $(CURDIR)/build/kernels
+export CARGO_TARGET_DIR ?= $(CURDIR)/target
+
+ifeq ($(filter test-gpu,$(MAKECMDGOALS)),)
+export PATH := $(VENV)/bin:$(PATH)
+ifeq ($(CUDACXX)$(filter none,$(FERROSTAT_CUDA_ARCHS)),)
+NVCC := .venv/has-nvcc
+export CUDACXX := $(VENV)/cuda/bin/nvcc
+endif
+endif
+
+GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),.venv/has-gpu)
+C_SOURCES = $(filter-out %/ferrostat.h,$(shell find bench c_tests examples include kernels tests \
+	-regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)' -not -path '*/build/*'))
+
+.PHONY: demo test lint bench wheel install test-gpu clean
+.NOTPARALLEL:
+
+demo: install $(GPU)
+	@python -m bench.demo
+
+test: install .venv/has-test .venv/has-torch .venv/has-charts $(GPU)
+	cargo test --locked
+	cmake -S . -B build/cmake -G Ninja -DFERROSTAT_BUILD_TESTS=ON
+	cmake --build build/cmake
+	ctest --test-dir build/cmake --output-on-failure
+	python -m pytest -n auto --maxprocesses 8 --dist loadgroup $(PYTEST_FLAGS)
+
+lint: .venv/has-lint .venv/has-build .venv/has-torch .venv/has-charts
+	cargo fmt --check
+	FERROSTAT_CUDA_ARCHS=none cargo clippy --locked --all-targets -- -D warnings
+	ruff check
+	ruff format --check
+	@clang-format --dry-run --Werror $(C_SOURCES)
+	mypy
+
+bench: install .venv/has-charts $(GPU)
+	python -m bench.measure --output build/bench $(BENCH_FLAGS)
+	python -m bench.draw build/bench
+
+wheel: .venv/has-build $(NVCC)
+	rm -f dist/ferrostat-*.whl
+	@echo "Building ferrostat. The first time, its kernels take some minutes."
+	$(PIP) wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
+
+install: wheel
+	$(PIP) install --quiet --no-deps --force-reinstall dist/ferrostat-*.whl
+
+WHEEL ?= dist/ferrostat-*.whl
+test-gpu:
+	rm -rf build/site
+	$(PYTHON) -m pip install --quiet --no-deps --no-index --target build/site $(WHEEL)
+	PYTHONPATH="$(CURDIR)/build/site" FERROSTAT_REQUIRE_GPU=1 \
+		$(PYTHON) -m pytest -m gpu -n 8 --dist loadgroup $(PYTEST_FLAGS)
+
+clean:
+	rm -rf build dist target .venv
+
+.venv/ready:
+	$(PYTHON) -m venv .venv
+	$(PIP) install --quiet 'pip>=25.1'
+	@touch $@
+
+# One of pyproject.toml's dependency groups. The link gives nvcc a path that is known beforehand.
+.venv/has-%: pyproject.toml .venv/ready
+	$(PIP) install --quiet --group $*
+	@[ $* != nvcc ] || ln -sfn "$$(cd .venv && echo lib/python*/site-packages/nvidia/cu13)" .venv/cuda
+	@touch $@
