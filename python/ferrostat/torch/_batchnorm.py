@@ -1,0 +1,93 @@
+"""Batchnorm with PyTorch's signature."""
+
+import torch
+from torch import Tensor
+
+from ferrostat.torch import _batchnorm_ops as ops
+from ferrostat.torch._batchnorm_kernels import Optional
+from ferrostat.torch._select import check_tensor
+
+
+def is_relu(activation: str | None) -> bool:
+    if activation is not None and activation != "relu":
+        raise ValueError(f"activation must be 'relu' or None, but got {activation!r}")
+    return activation is not None
+
+
+def _expanded(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if tensor.shape == shape:
+        return tensor
+    if tensor.ndim != len(shape) or any(a != b and a != 1 for a, b in zip(tensor.shape, shape, strict=True)):
+        raise RuntimeError(f"{name} of shape {tuple(tensor.shape)} does not broadcast to {tuple(shape)}")
+    return tensor.expand(shape)
+
+
+def fused_operands(input: Tensor, residual: Optional, mask: Optional) -> tuple[Optional, Optional]:
+    """The residual and the mask as the operators take them."""
+    if residual is not None:
+        check_tensor("batch_norm", "residual", residual)
+        if residual.dtype != input.dtype and torch.is_autocast_enabled(input.device.type):
+            residual = residual.to(input.dtype)
+        residual = _expanded("residual", residual, input.shape)
+    if mask is not None:
+        check_tensor("batch_norm", "mask", mask)
+        if mask.ndim == input.ndim - 1 and mask.ndim > 0:
+            mask = mask.unsqueeze(1)
+        mask = _expanded("mask", mask, (*input.shape[:1], 1, *input.shape[2:]))
+    return residual, mask
+
+
+def normalise(
+    input: Tensor,
+    weight: Optional,
+    bias: Optional,
+    residual: Optional,
+    mask: Optional,
+    running_mean: Optional,
+    running_var: Optional,
+    counter: Optional,
+    training: bool,
+    momentum: float | None,
+    eps: float,
+    activation: str | None,
+) -> Tensor:
+    """`batch_norm` with a module's counter. A momentum of None is the cumulative average."""
+    if residual is not None or mask is not None:
+        residual, mask = fused_operands(input, residual, mask)
+    relu = activation is not None and is_relu(activation)
+    op = (
+        ops.training_forward
+        if training and (running_mean is not None or counter is not None)
+        else ops.forward
+    )
+    output: Tensor = op(
+        input, weight, bias, residual, mask, running_mean, running_var, counter, training, momentum, eps, relu
+    )[0]
+    return output
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """`torch.nn.functional.batch_norm`, then `+ residual`, then the activation ("relu" or None).
+
+    `mask` is a bool tensor in the input's shape, without the channels or with 1 in their place. Where it is
+    False the input stays out of the statistics, and the output and the gradients are 0.
+    """
+    if not isinstance(input, Tensor):
+        check_tensor("batch_norm", "input", input)
+    return normalise(
+        input, weight, bias, residual, mask, running_mean, running_var, None, training, float(momentum),
+        float(eps), activation,
+    )  # fmt: skip

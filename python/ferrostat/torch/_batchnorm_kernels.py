@@ -1,0 +1,447 @@
+"""Batchnorm and its stages on real tensors, and on fake ones. Both check with the same function.
+
+Channels are dimension 1. A mask has the input's shape with 1 there.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ferrostat import _abi
+from ferrostat.torch._library import DTYPES, FLOATS, PLANS, Plan, Shape, dense_strides, int64s, same_device
+
+# A tensor's shape, strides, type and device.
+Meta = tuple[Shape, Shape, torch.dtype, torch.device]
+Optional = Tensor | None
+
+_c = _abi.library
+_max_sms = 0
+
+
+def set_max_sms(count: int | None) -> None:
+    """Caps the multiprocessors that batchnorm occupies, so that a collective can run beside it.
+
+    The cap holds for every thread of the process. None lifts it.
+    """
+    global _max_sms
+    if count is not None and (type(count) is not int or not 0 < count < 1 << 31):
+        raise ValueError(f"count must be a positive int, or None for all multiprocessors, but got {count!r}")
+    _max_sms = count or 0
+
+
+def get_max_sms() -> int | None:
+    """The cap that `set_max_sms` set, or None."""
+    return _max_sms or None
+
+
+def _meta(tensor: Optional) -> Meta | None:
+    return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+
+
+class Call(NamedTuple):
+    """Everything about a call but its addresses. What a stage does not use is left out."""
+
+    input: Meta
+    weight: Meta | None = None
+    bias: Meta | None = None
+    running_mean: Meta | None = None
+    running_var: Meta | None = None
+    counter: Meta | None = None
+    residual: Meta | None = None
+    mask: Meta | None = None
+    grad_output: Meta | None = None
+    training: bool = True
+    momentum: float | None = 0.0
+    eps: float = 0.0
+    relu: bool = False
+
+
+def _check_vectors(call: Call, *names: str) -> torch.dtype:
+    """Returns the type that the named per-channel tensors share."""
+    shape, _, dtype, _ = call.input
+    given = {name: meta for name in names if (meta := getattr(call, name)) is not None}
+    for name, (found_shape, _, found_dtype, _) in given.items():
+        if tuple(found_shape) != (shape[1],):
+            found = found_shape[0] if len(found_shape) == 1 else f"shape {tuple(found_shape)}"
+            raise RuntimeError(f"{name} should contain {shape[1]} elements not {found}")
+        if found_dtype not in (dtype, torch.float32):
+            raise RuntimeError(f"{name} must be torch.float32 or the input's {dtype}, but is {found_dtype}")
+    dtypes: list[torch.dtype] = [meta[2] for meta in given.values()] or [dtype]
+    if dtypes[0] != dtypes[-1]:
+        raise RuntimeError(f"{' and '.join(names)} must have one type, but are {dtypes[0]} and {dtypes[-1]}")
+    return dtypes[0]
+
+
+def _check_like(name: str, meta: Meta | None, shape: Sequence[int], dtype: torch.dtype) -> None:
+    if meta is not None and (tuple(meta[0]) != tuple(shape) or meta[2] != dtype):
+        raise RuntimeError(
+            f"{name} must be {dtype} of shape {tuple(shape)}, but is {meta[2]} of shape {tuple(meta[0])}"
+        )
+
+
+def _check(call: Call) -> tuple[torch.dtype, torch.dtype]:
+    """Returns the types of the parameters and of the running buffers."""
+    shape, _, dtype, device = call.input
+    if len(shape) < 2:
+        raise RuntimeError(f"batch_norm needs an input of shape (N, C, ...), but got {tuple(shape)}")
+    if dtype not in FLOATS:
+        raise NotImplementedError(f"batch_norm takes float16, bfloat16, float32 and float64, not {dtype}")
+    for name, meta in zip(call._fields, call, strict=True):
+        if isinstance(meta, tuple):
+            same_device(name, meta[3], device)
+    _check_like("residual", call.residual, shape, dtype)
+    _check_like("grad_output", call.grad_output, shape, dtype)
+    _check_like("mask", call.mask, (shape[0], 1, *shape[2:]), torch.bool)
+    _check_like("num_batches_tracked", call.counter, (), torch.int64)
+    return _check_vectors(call, "weight", "bias"), _check_vectors(call, "running_mean", "running_var")
+
+
+def _check_forward(call: Call, across_ranks: bool) -> None:
+    shape = call.input[0]
+    if call.training and not across_ranks and math.prod((*shape[:1], *shape[2:])) == 1:
+        raise ValueError(f"Expected more than 1 value per channel when training, got input size {shape}")
+    if not (call.eps > 0 or (call.eps == 0 and not call.training)):
+        raise ValueError(f"batch_norm eps must be positive, but got {call.eps}")
+    if not call.training and None in (call.running_mean, call.running_var) and math.prod(shape) != 0:
+        raise RuntimeError("running_mean and running_var must be defined in evaluation mode")
+    if (call.running_mean is None) != (call.running_var is None):
+        raise ValueError("running_mean and running_var must either both be None or neither be None")
+
+
+def memory_order(strides: Sequence[int]) -> list[int]:
+    """The dimensions, slowest first. Written out, because `sorted` cannot take symbolic strides."""
+    order: list[int] = []
+    for dim, stride in enumerate(strides):
+        order.insert(sum(1 for other in order if strides[other] >= stride), dim)
+    return order
+
+
+def _result_strides(input: Meta) -> Shape:
+    """The layout that PyTorch's own kernels give the output: on the CPU, contiguous or channels-last."""
+    shape, strides, _, device = input
+    dims = range(len(shape))
+
+    def follows(order: Sequence[int]) -> bool:
+        spread = [strides[dim] for dim in order if shape[dim] != 1]
+        return all(slow >= fast > 0 for slow, fast in zip(spread, spread[1:], strict=False))  # noqa: RUF007
+
+    channels_last = [0, *dims[2:], 1]
+    if follows(dims):
+        # Where extents of 1 make both formats fit, the input's strides tell which was meant.
+        meant_last = len(shape) in (4, 5) and tuple(strides) == dense_strides(shape, channels_last)
+        return dense_strides(shape, channels_last if meant_last else None)
+    if len(shape) in (4, 5) and follows(channels_last):
+        return dense_strides(shape, channels_last)
+    order = memory_order(strides)
+    return dense_strides(shape, order if device.type == "cuda" and follows(order) else None)
+
+
+class _Planned(NamedTuple):
+    plan: Plan
+    # Arguments of `Plan.empty`.
+    result: tuple[Shape, Shape, torch.dtype]
+    vector: tuple[Shape, Shape, torch.dtype]
+    saved: tuple[Shape, Shape, torch.dtype]
+    record: tuple[Shape, Shape, torch.dtype]
+    bits: tuple[Shape, Shape, torch.dtype]
+    # Whether a per-channel tensor has gaps, which the library does not take.
+    strided: bool
+
+
+@functools.lru_cache(PLANS)
+def _plan(stage: str, max_sms: int, *fields: Any) -> _Planned:
+    call = Call(*fields)
+    parameter_dtype, running_dtype = _check(call)
+    if stage in ("forward", "merge"):
+        _check_forward(call, stage == "merge")
+    shape, _, dtype, _ = call.input
+    strides, channels = _result_strides(call.input), shape[1]
+    given = {"residual": call.residual, "mask": call.mask, "grad_output": call.grad_output}
+    plan = Plan(
+        _abi.BatchnormDesc,
+        _c.ferrostat_batchnorm_workspace,
+        *call.input,
+        flags=(0 if call.training else _abi.BATCHNORM_EVAL)
+        | (_abi.BATCHNORM_RELU if call.relu else 0)
+        | (_abi.BATCHNORM_CUMULATIVE if call.momentum is None else 0),
+        axis=1,
+        max_sms=max_sms,
+        parameter_dtype=DTYPES[parameter_dtype],
+        running_dtype=DTYPES[running_dtype],
+        eps=call.eps,
+        momentum=call.momentum or 0.0,
+        **{f"{name}_strides": int64s(meta[1]) for name, meta in given.items() if meta is not None},
+        **{f"{name}_strides": int64s(strides) for name in ("output", "grad_input", "grad_residual")},
+    )
+    vectors = (call.weight, call.bias, call.running_mean, call.running_var)
+    return _Planned(
+        plan,
+        result=(tuple(shape), strides, dtype),
+        vector=((channels,), (1,), parameter_dtype),
+        saved=((2, channels), dense_strides((2, channels)), torch.float64),
+        record=((1 + 2 * channels,), (1,), torch.int64),
+        bits=((plan.size(_c.ferrostat_batchnorm_relu_bits_size),), (1,), torch.uint8),
+        strided=channels > 1 and any(meta is not None and meta[1] != (1,) for meta in vectors),
+    )
+
+
+def _dense(*vectors: Optional) -> list[Any]:
+    return [None if vector is None else vector.contiguous() for vector in vectors]
+
+
+def _copy_back(buffers: Sequence[Optional], copies: Sequence[Tensor]) -> None:
+    for buffer, copy in zip(buffers, copies, strict=True):
+        if buffer is not None and buffer is not copy:
+            buffer.copy_(copy)
+
+
+def _descriptor(plan: Plan, weight: Optional, bias: Optional, mask: Optional) -> Any:
+    desc = plan.descriptor()
+    if weight is not None:
+        desc.weight = weight.data_ptr()
+    if bias is not None:
+        desc.bias = bias.data_ptr()
+    if mask is not None:
+        desc.mask = mask.data_ptr()
+    return desc
+
+
+def _set_running(desc: Any, running_mean: Optional, running_var: Optional, counter: Optional) -> None:
+    if running_mean is not None and running_var is not None:
+        desc.running_mean = running_mean.data_ptr()
+        desc.running_var = running_var.data_ptr()
+    if counter is not None:
+        desc.batches_tracked = counter.data_ptr()
+
+
+def _set_residual(desc: Any, planned: _Planned, residual: Tensor, relu: bool) -> Optional:
+    """Returns the ReLU's bits. Without a residual there are none: the backward has the input anyway."""
+    desc.residual = residual.data_ptr()
+    if not relu:
+        return None
+    bits = planned.plan.empty(*planned.bits)
+    desc.relu_bits = bits.data_ptr()
+    return bits
+
+
+def _fake_outputs(call: Call, input: Tensor) -> tuple[Tensor, Optional]:
+    _check(call)
+    output = input.new_empty_strided(input.shape, _result_strides(call.input))
+    if not call.relu or call.residual is None:
+        return output, None
+    lanes = 16 // input.itemsize
+    return output, input.new_empty((input.numel() + lanes - 1) // lanes, dtype=torch.uint8)
+
+
+def forward(
+    input: Tensor,
+    weight: Optional,
+    bias: Optional,
+    residual: Optional,
+    mask: Optional,
+    running_mean: Optional,
+    running_var: Optional,
+    counter: Optional,
+    training: bool,
+    momentum: float | None,
+    eps: float,
+    relu: bool,
+) -> tuple[Tensor, Tensor, Optional]:
+    """Returns the output, the means and inverse deviations, and the ReLU's bits."""
+    planned = _plan(
+        "forward", _max_sms, _meta(input), _meta(weight), _meta(bias), _meta(running_mean), _meta(running_var),
+        _meta(counter), _meta(residual), _meta(mask), None, training, momentum, eps, relu,
+    )  # fmt: skip
+    if planned.strided:
+        weight, bias, mean, variance = _dense(weight, bias, running_mean, running_var)
+        outputs = forward(
+            input, weight, bias, residual, mask, mean, variance, counter, training, momentum, eps, relu
+        )
+        if training:
+            _copy_back((running_mean, running_var), (mean, variance))
+        return outputs
+    plan = planned.plan
+    desc = _descriptor(plan, weight, bias, mask)
+    _set_running(desc, running_mean, running_var, counter)
+    bits = None if residual is None else _set_residual(desc, planned, residual, relu)
+    output, saved = plan.empty(*planned.result), plan.empty(*planned.saved)
+    if not training and (running_mean is None or running_var is None):
+        # PyTorch lets an empty input pass without them.
+        return output, saved.zero_(), bits
+    plan.run(_c.ferrostat_batchnorm_forward, desc, input.data_ptr(), output.data_ptr(), saved.data_ptr())
+    return output, saved, bits
+
+
+def fake_forward(input: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Optional]:
+    weight, bias, residual, mask, mean, variance, counter = map(_meta, arguments[:7])
+    meta: Any = _meta(input)
+    call = Call(meta, weight, bias, mean, variance, counter, residual, mask, None, *arguments[7:])
+    output, bits = _fake_outputs(call, input)
+    _check_forward(call, False)
+    return output, input.new_empty((2, input.shape[1]), dtype=torch.float64), bits
+
+
+def _check_internal(name: str, tensor: Tensor, input: Tensor, shape: Shape, dtype: torch.dtype) -> int:
+    """The address of a tensor that an earlier stage made. Saved-tensor hooks may have replaced it."""
+    if tensor.dtype != dtype or tensor.shape != shape or not tensor.is_contiguous():
+        raise RuntimeError(f"{name} must be a contiguous {dtype} tensor of shape {shape}")
+    same_device(name, tensor.device, input.device)
+    return tensor.data_ptr()
+
+
+def backward(
+    input: Tensor,
+    grad_output: Tensor,
+    weight: Optional,
+    bias: Optional,
+    mask: Optional,
+    saved: Tensor,
+    bits: Optional,
+    records: Optional,
+    training: bool,
+    relu: bool,
+    wanted: Sequence[bool],
+) -> tuple[Optional, Optional, Optional, Optional, Optional]:
+    """The gradients of the input, weight, bias and residual, and this rank's record, as `wanted` says.
+
+    Across ranks it runs twice: for the record and the parameters, then with all ranks' `records` for the rest.
+    """
+    planned = _plan(
+        "backward", _max_sms, _meta(input), _meta(weight), _meta(bias), None, None, None, None, _meta(mask),
+        _meta(grad_output), training, 0.0, 0.0, relu,
+    )  # fmt: skip
+    if planned.strided:
+        weight, bias = _dense(weight, bias)
+    plan = planned.plan
+    desc = _descriptor(plan, weight, bias, mask)
+    if bits is not None:
+        desc.relu_bits = _check_internal("bits", bits, input, planned.bits[0], torch.uint8)
+    saved_pointer = _check_internal("saved", saved, input, planned.saved[0], torch.float64)
+    inputs = (input.data_ptr(), grad_output.data_ptr(), saved_pointer)
+    grad_input = grad_weight = grad_bias = grad_residual = record = None
+    input_pointer = weight_pointer = bias_pointer = None
+    if wanted[0]:
+        grad_input = plan.empty(*planned.result)
+        input_pointer = grad_input.data_ptr()
+    if wanted[1]:
+        grad_weight = plan.empty(*planned.vector)
+        weight_pointer = grad_weight.data_ptr()
+    if wanted[2]:
+        grad_bias = plan.empty(*planned.vector)
+        bias_pointer = grad_bias.data_ptr()
+    if wanted[3]:
+        grad_residual = plan.empty(*planned.result)
+        desc.grad_residual = grad_residual.data_ptr()
+    if wanted[4]:
+        record = plan.empty(*planned.record)
+        function = _c.ferrostat_batchnorm_backward_reduce
+        plan.run(function, desc, *inputs, record.data_ptr(), weight_pointer, bias_pointer)
+    elif records is not None:
+        pointer = _set_records(desc, planned, records, input)
+        plan.run(_c.ferrostat_batchnorm_backward_apply, desc, *inputs, pointer, input_pointer)
+    else:
+        plan.run(_c.ferrostat_batchnorm_backward, desc, *inputs, input_pointer, weight_pointer, bias_pointer)
+    return grad_input, grad_weight, grad_bias, grad_residual, record
+
+
+def fake_backward(
+    input: Tensor, grad_output: Tensor, weight: Optional, bias: Optional, *rest: Any
+) -> tuple[Optional, ...]:
+    meta: Any = _meta(input)
+    dtype, _ = _check(Call(meta, _meta(weight), _meta(bias), grad_output=_meta(grad_output)))
+    wanted = rest[-1]
+    results = [input.new_empty_strided(input.shape, _result_strides(meta)) for _ in range(2)]
+    vectors = [input.new_empty(input.shape[1], dtype=dtype) for _ in range(2)]
+    outputs = (results[0], *vectors, results[1], fake_statistics(input, None))
+    return tuple(output if want else None for output, want in zip(outputs, wanted, strict=True))
+
+
+def _set_records(desc: Any, planned: _Planned, records: Tensor, input: Tensor) -> int:
+    desc.ranks = len(records)
+    return _check_internal("records", records, input, (len(records), *planned.record[0]), torch.int64)
+
+
+def statistics(input: Tensor, mask: Optional) -> Tensor:
+    """This rank's record. It is typed int64, so that no collective or hook rounds it."""
+    planned = _plan("statistics", _max_sms, _meta(input), None, None, None, None, None, None, _meta(mask))
+    plan = planned.plan
+    record = plan.empty(*planned.record)
+    desc = _descriptor(plan, None, None, mask)
+    plan.run(_c.ferrostat_batchnorm_statistics, desc, input.data_ptr(), record.data_ptr())
+    return record
+
+
+def fake_statistics(input: Tensor, mask: Optional) -> Tensor:
+    return input.new_empty(1 + 2 * input.shape[1], dtype=torch.int64)
+
+
+def merge(
+    input: Tensor,
+    records: Tensor,
+    running_mean: Optional,
+    running_var: Optional,
+    counter: Optional,
+    momentum: float | None,
+    eps: float,
+) -> Tensor:
+    """Returns the means and inverse deviations over all ranks, and updates the buffers."""
+    mean, variance = _dense(running_mean, running_var)
+    planned = _plan(
+        "merge", _max_sms, _meta(input), None, None, _meta(mean), _meta(variance), _meta(counter), None, None,
+        None, True, momentum, eps,
+    )  # fmt: skip
+    plan = planned.plan
+    desc = plan.descriptor()
+    _set_running(desc, mean, variance, counter)
+    saved = plan.empty(*planned.saved)
+    plan.run(
+        _c.ferrostat_batchnorm_merge, desc, _set_records(desc, planned, records, input), saved.data_ptr()
+    )
+    _copy_back((running_mean, running_var), (mean, variance))
+    return saved
+
+
+def fake_merge(input: Tensor, *_: Any) -> Tensor:
+    return input.new_empty((2, input.shape[1]), dtype=torch.float64)
+
+
+def apply(
+    input: Tensor,
+    weight: Optional,
+    bias: Optional,
+    residual: Optional,
+    mask: Optional,
+    saved: Tensor,
+    relu: bool,
+) -> tuple[Tensor, Optional]:
+    """Returns the output and the ReLU's bits."""
+    weight, bias = _dense(weight, bias)
+    planned = _plan(
+        "apply", _max_sms, _meta(input), _meta(weight), _meta(bias), None, None, None, _meta(residual),
+        _meta(mask), None, True, 0.0, 0.0, relu,
+    )  # fmt: skip
+    plan = planned.plan
+    desc = _descriptor(plan, weight, bias, mask)
+    bits = None if residual is None else _set_residual(desc, planned, residual, relu)
+    saved_pointer = _check_internal("saved", saved, input, planned.saved[0], torch.float64)
+    output = plan.empty(*planned.result)
+    plan.run(_c.ferrostat_batchnorm_apply, desc, input.data_ptr(), saved_pointer, output.data_ptr())
+    return output, bits
+
+
+def fake_apply(
+    input: Tensor,
+    weight: Optional,
+    bias: Optional,
+    residual: Optional,
+    mask: Optional,
+    saved: Tensor,
+    relu: bool,
+) -> tuple[Tensor, Optional]:
+    meta: Any = _meta(input)
+    call = Call(meta, _meta(weight), _meta(bias), residual=_meta(residual), mask=_meta(mask), relu=relu)
+    return _fake_outputs(call, input)

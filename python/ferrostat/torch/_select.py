@@ -1,0 +1,208 @@
+"""Top-k and the median family, with PyTorch's signatures."""
+
+import numbers
+import operator
+import warnings
+from collections.abc import Sequence
+from typing import Any, overload
+
+import torch
+from torch import Tensor, return_types
+
+from ferrostat.torch import _select_ops as ops
+from ferrostat.torch._library import same_device
+from ferrostat.torch._select_kernels import wrap_dim
+
+
+def check_tensor(function: str, name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{function}(): argument '{name}' must be Tensor, not {type(value).__name__}")
+
+
+def integer(function: str, name: str, value: Any) -> Any:
+    if type(value) is int or isinstance(value, torch.SymInt):
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{function}(): argument '{name}' must be int, not {type(value).__name__}")
+    return operator.index(value)
+
+
+def _write(function: str, results: Sequence[Tensor], out: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Copies the results to `out`, by PyTorch's rules for that argument."""
+    if not isinstance(out, tuple | list) or len(out) != len(results):
+        raise TypeError(f"{function}(): argument 'out' must be a tuple of {len(results)} tensors")
+    for result, target in zip(results, out, strict=True):
+        check_tensor(function, "out", target)
+        same_device("out", target.device, result.device)
+        if target.dtype != result.dtype:
+            raise RuntimeError(f"Expected out tensor to have dtype {result.dtype}, but got {target.dtype}")
+        if torch.is_grad_enabled() and (result.requires_grad or target.requires_grad):
+            raise RuntimeError(
+                f"{function}(): functions with out=... arguments don't support automatic differentiation, "
+                "but one of the arguments requires grad."
+            )
+    for result, target in zip(results, out, strict=True):
+        if target.shape != result.shape:
+            if target.numel():
+                message = f"An output with one or more elements was resized from {list(target.shape)}"
+                warnings.warn(f"{message} to {list(result.shape)}", stacklevel=3)
+            target.resize_(result.shape)
+        target.copy_(result)
+    return tuple(out)
+
+
+def topk(
+    input: Tensor,
+    k: int,
+    dim: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
+    *,
+    out: Sequence[Tensor] | None = None,
+    lengths: Tensor | None = None,
+    by_magnitude: bool = False,
+    index_dtype: torch.dtype = torch.int64,
+    return_values: bool = True,
+    return_indices: bool = True,
+) -> return_types.topk:
+    """`torch.topk`, with a stable sort's answer: among equal values the lower index comes first.
+
+    `lengths` (int32 or int64, in the input's shape without `dim`) says how many leading values of each row
+    take part. Each is clamped to the row, and a row shorter than `k` is padded with index -1 and value 0.
+    `by_magnitude` ranks by absolute value. `index_dtype` may be `torch.int32`. A result that
+    `return_values` or `return_indices` leaves out is None.
+    """
+    if type(k) is not int or type(dim) is not int or not isinstance(input, Tensor):
+        check_tensor("topk", "input", input)
+        k, dim = integer("topk", "k", k), integer("topk", "dim", dim)
+    if lengths is not None:
+        check_tensor("topk", "lengths", lengths)
+    both = return_values and return_indices
+    if not both:
+        if out is not None or not (return_values or return_indices):
+            raise ValueError("topk() must return values or indices, and both if out is given")
+        input = input if return_values else input.detach()
+    scalar = input.ndim == 0
+    if scalar:
+        # PyTorch returns a scalar itself, even for k = 0.
+        input, k = input.unsqueeze(0), k or 1
+    with_indices = return_indices or input.requires_grad
+    results = ops.topk(
+        input, lengths, k, dim, largest, sorted, by_magnitude, index_dtype, return_values, with_indices
+    )
+    if scalar:
+        results = (results[0].squeeze(0), results[1].squeeze(0))
+    if not both:
+        results = (results[0], None) if return_values else (None, results[1])
+    return return_types.topk(results if out is None else _write("topk", results, out))
+
+
+def kthvalue(
+    input: Tensor, k: int, dim: int = -1, keepdim: bool = False, *, out: Sequence[Tensor] | None = None
+) -> return_types.kthvalue:
+    """`torch.kthvalue`. The index is the lowest that holds the value."""
+    check_tensor("kthvalue", "input", input)
+    k, dim = integer("kthvalue", "k", k), integer("kthvalue", "dim", dim)
+    if input.ndim == 0:
+        input, keepdim = input.unsqueeze(0), False
+    results = ops.kthvalue(input, k, dim, keepdim)
+    return return_types.kthvalue(results if out is None else _write("kthvalue", results, out))
+
+
+def _median(
+    name: str, input: Tensor, dim: int | None, keepdim: bool, out: Sequence[Tensor] | None, skip_nan: bool
+) -> Any:
+    check_tensor(name, "input", input)
+    if dim is None:
+        if keepdim or out is not None:
+            raise TypeError(f"{name}() takes keepdim and out only together with dim")
+        return ops.median_all(input, skip_nan)
+    if input.ndim == 0:
+        input, keepdim = input.unsqueeze(0), False
+    results = ops.median(input, integer(name, "dim", dim), keepdim, skip_nan)
+    results = results if out is None else _write(name, results, out)
+    return return_types.nanmedian(results) if skip_nan else return_types.median(results)
+
+
+@overload
+def median(input: Tensor) -> Tensor: ...
+@overload
+def median(
+    input: Tensor, dim: int, keepdim: bool = False, *, out: Sequence[Tensor] | None = None
+) -> return_types.median: ...
+def median(
+    input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Sequence[Tensor] | None = None
+) -> Any:
+    """`torch.median`: the lower middle value. With `dim`, also the lowest index that holds it."""
+    return _median("median", input, dim, keepdim, out, False)
+
+
+@overload
+def nanmedian(input: Tensor) -> Tensor: ...
+@overload
+def nanmedian(
+    input: Tensor, dim: int, keepdim: bool = False, *, out: Sequence[Tensor] | None = None
+) -> return_types.nanmedian: ...
+def nanmedian(
+    input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Sequence[Tensor] | None = None
+) -> Any:
+    """`torch.nanmedian`: the median of the values that are not NaN."""
+    return _median("nanmedian", input, dim, keepdim, out, True)
+
+
+def split_q(name: str, q: Tensor | float) -> tuple[Tensor | None, float]:
+    """q as the operator takes it: a tensor, or None and a number."""
+    if isinstance(q, Tensor):
+        return q, 0.0
+    if not isinstance(q, (float, int, numbers.Real)):
+        raise TypeError(f"{name}(): argument 'q' must be Tensor or float, not {type(q).__name__}")
+    return None, float(q)
+
+
+def _quantile(
+    name: str,
+    input: Tensor,
+    q: Tensor | float,
+    dim: int | None,
+    keepdim: bool,
+    interpolation: str,
+    out: Tensor | None,
+) -> Tensor:
+    check_tensor(name, "input", input)
+    q_tensor, scalar = split_q(name, q)
+    if dim is not None:
+        dim = wrap_dim(integer(name, "dim", dim), input.ndim)
+        dim = dim if input.ndim else None
+    if input.is_cpu and torch.is_autocast_enabled("cpu"):
+        # As in PyTorch, whose CPU autocast runs quantiles in float32.
+        narrow = (torch.float16, torch.bfloat16)
+        input = input.float() if input.dtype in narrow else input
+        q_tensor = q_tensor.float() if q_tensor is not None and q_tensor.dtype in narrow else q_tensor
+    values: Tensor = ops.quantile(input, q_tensor, scalar, dim, keepdim, interpolation, name == "nanquantile")
+    return values if out is None else _write(name, (values,), (out,))[0]
+
+
+def quantile(
+    input: Tensor,
+    q: Tensor | float,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    interpolation: str = "linear",
+    out: Tensor | None = None,
+) -> Tensor:
+    """`torch.quantile`, at any size, and also for 16-bit floats and for integers, which give float64."""
+    return _quantile("quantile", input, q, dim, keepdim, interpolation, out)
+
+
+def nanquantile(
+    input: Tensor,
+    q: Tensor | float,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    interpolation: str = "linear",
+    out: Tensor | None = None,
+) -> Tensor:
+    """`torch.nanquantile`: the quantiles of the values that are not NaN."""
+    return _quantile("nanquantile", input, q, dim, keepdim, interpolation, out)
