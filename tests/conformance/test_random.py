@@ -1,0 +1,24 @@
+"""Seeded random cases. FERROSTAT_RANDOM_CASES sets how many, and FERROSTAT_RANDOM_SEED the first one."""
+
+import os
+import random
+
+import pytest
+
+from . import variety
+
+CASES = int(os.environ.get("FERROSTAT_RANDOM_CASES", "400"))
+FIRST = int(os.environ.get("FERROSTAT_RANDOM_SEED", "0"))
+BATCH = 50
+
+
+@pytest.mark.parametrize("start", range(FIRST, FIRST + CASES, BATCH))
+def test_random_cases(backend, start):
+    failures = []
+    for seed in range(start, min(start + BATCH, FIRST + CASES)):
+        try:
+            variety.any_case(random.Random(seed), 2_000_000 if seed % 10 == 0 else 200_000).run(backend)
+        except AssertionError as error:
+            failures.append(f"seed {seed}: {error}")
+    if failures:
+        pytest.fail("\n".join(failures), pytrace=False)

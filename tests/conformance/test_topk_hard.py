@@ -1,0 +1,60 @@
+"""Inputs on which other libraries' top-k goes wrong."""
+
+import numpy as np
+import pytest
+
+from .selection import TopK
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        TopK((64, 262_144), 2048),
+        *(TopK((4, 262_144), 2048, data=distribution) for distribution in ("clustered", "low_bits")),
+        TopK((255_616,), 129, dtype="f16", data="masked_high", smallest=True),
+        *(TopK((3, n), 40, dtype="f16", layout="padded") for n in (41, 1023, 4099, 70_001)),
+        *(TopK((3, 5000), k) for k in (2049, 2500, 4999, 5000)),
+        pytest.param(TopK((122_880, 1024), 32, index_dtype="i32"), marks=pytest.mark.slow),
+    ],
+)
+def test_hard_case(backend, case):
+    case.run(backend)
+
+
+@pytest.mark.parametrize("capacity", [32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16_384])
+def test_counts_around_a_buffer_size(backend, capacity):
+    """Both k and the number of ties at the threshold are one below, at and one above a power of two."""
+    n = 70_001
+    places = np.random.default_rng(capacity).permutation(n)
+    for count in (capacity - 1, capacity, capacity + 1):
+        TopK((n,), count).run(backend)
+        values = np.linspace(-2, -1, n)
+        values[places[:count]] = 1
+        TopK((n,), 20, values=values, seed=count).run(backend)
+
+
+@pytest.mark.parametrize("rows", [107, 108, 109, 131, 132, 133, 147, 148, 149, 263, 264, 265])
+def test_row_counts_around_the_multiprocessors(backend, rows):
+    TopK((rows, 9001), 50, dtype="f16").run(backend)
+
+
+def test_padding_is_not_data(backend):
+    results = TopK((5,), 3, values=[0.5, *[-np.inf] * 4]).run(backend)
+    assert results["indices"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("smallest", [False, True])
+def test_zeros_keep_their_order_and_signs(backend, smallest):
+    results = TopK((5,), 3, smallest=smallest, values=[-0.0, 0.0, -0.0, 0.0, 0.0]).run(backend)
+    assert results["indices"].tolist() == [0, 1, 2]
+    assert np.signbit(results["values"]).tolist() == [True, False, True]
+
+
+def test_nan_of_either_sign_ranks_above_infinity(backend):
+    results = TopK((4,), 3, values=[np.inf, -np.nan, 1, np.nan]).run(backend)
+    assert results["indices"].tolist() == [1, 3, 0]
+
+
+def test_the_lowest_integer_has_the_largest_magnitude(backend):
+    results = TopK((4,), 3, dtype="i8", by_magnitude=True, values=[-127, 127, -128, 0]).run(backend)
+    assert results["values"].tolist() == [-128, -127, 127]
