@@ -19,7 +19,7 @@ export CARGO_TARGET_DIR ?= $(CURDIR)/target
 ifeq ($(filter test-gpu,$(MAKECMDGOALS)),)
 export PATH := $(VENV)/bin:$(PATH)
 ifeq ($(CUDACXX)$(filter none,$(FERROSTAT_CUDA_ARCHS)),)
-NVCC := .venv/has-nvcc
+NVCC := .venv/cuda
 export CUDACXX := $(VENV)/cuda/bin/nvcc
 endif
 endif
@@ -28,7 +28,7 @@ GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),.venv/has-gpu)
 C_SOURCES = $(filter-out %/ferrostat.h,$(shell find bench c_tests examples include kernels tests \
 	-regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)' -not -path '*/build/*'))
 
-.PHONY: demo test lint bench wheel install test-gpu clean
+.PHONY: demo test lint bench wheel install test-gpu freeze clean
 .NOTPARALLEL:
 
 demo: install $(GPU)
@@ -68,6 +68,10 @@ test-gpu:
 	PYTHONPATH="$(CURDIR)/build/site" FERROSTAT_REQUIRE_GPU=1 \
 		$(PYTHON) -m pytest -m gpu -n 8 --dist loadgroup $(PYTEST_FLAGS)
 
+# For a release: records the header's additions, which then cannot be taken back.
+freeze:
+	$(PYTHON) tests/abi/abi_facts.py > tests/abi/baseline.txt
+
 clean:
 	rm -rf build dist target .venv
 
@@ -76,8 +80,12 @@ clean:
 	$(PIP) install --quiet 'pip>=25.1'
 	@touch $@
 
-# One of pyproject.toml's dependency groups. The link gives nvcc a path that is known beforehand.
+# One of pyproject.toml's dependency groups.
 .venv/has-%: pyproject.toml .venv/ready
 	$(PIP) install --quiet --group $*
-	@[ $* != nvcc ] || ln -sfn "$$(cd .venv && echo lib/python*/site-packages/nvidia/cu13)" .venv/cuda
 	@touch $@
+
+# NVIDIA's wheels as a toolkit: at a path known beforehand, and with the link that CMake looks for.
+.venv/cuda: | .venv/has-nvcc
+	@ln -sfn "$$(cd .venv && echo lib/python*/site-packages/nvidia/cu13)" $@
+	@ln -sf libcudart.so.13 $@/lib/libcudart.so
