@@ -19,6 +19,7 @@ def run(function, backend, **environment):
         env=os.environ | environment,
         capture_output=True,
         text=True,
+        check=False,
         timeout=300,
     )
     last_line = done.stderr.strip().rpartition("\n")[2]

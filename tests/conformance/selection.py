@@ -159,7 +159,7 @@ class SortedRows:
     def __init__(self, rows, skip_nan):
         self.rows, self.keys = rows, data.native(rows)
         self.sorted = np.sort(self.keys)
-        nans = np.count_nonzero(self.keys != self.keys, axis=1)
+        nans = np.count_nonzero(np.isnan(self.keys), axis=1)
         self.is_nan = nans == rows.shape[1] if skip_nan else nans > 0
         # The highest rank of each row, which is a NaN's where the result is NaN.
         self.last = rows.shape[1] - 1 - np.where(self.is_nan, 0, nans)
@@ -172,7 +172,7 @@ class SortedRows:
         if not index_dtype:
             return {"values": without_index(values.astype(self.rows.dtype))}
         wanted = values[:, None]
-        indices = ((self.keys == wanted) | ((self.keys != self.keys) & (wanted != wanted))).argmax(1)
+        indices = ((self.keys == wanted) | (np.isnan(self.keys) & np.isnan(wanted))).argmax(1)
         values = self.rows[np.arange(len(indices)), indices]
         return {"values": values, "indices": indices.astype(data.DTYPES[index_dtype])}
 

@@ -1,0 +1,130 @@
+"""From the arrays of a NumPy-like library to descriptors and calls."""
+
+import ctypes
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from ferrostat import _abi
+
+# A numpy.ndarray or a cupy.ndarray. They have no common type.
+Array: TypeAlias = Any
+Desc = TypeVar("Desc", bound=ctypes.Structure)
+
+_DTYPES = {
+    "float16": _abi.F16,
+    "bfloat16": _abi.BF16,
+    "float32": _abi.F32,
+    "float64": _abi.F64,
+    "bool": _abi.U8,
+    **{f"int{bits}": getattr(_abi, f"I{bits}") for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": getattr(_abi, f"U{bits}") for bits in (8, 16, 32, 64)},
+}
+_EXCEPTIONS = {
+    _abi.ERROR_INVALID_ARGUMENT: ValueError,
+    _abi.ERROR_UNSUPPORTED: ValueError,
+    _abi.ERROR_OUT_OF_MEMORY: MemoryError,
+}
+
+
+@functools.cache
+def dtype_code(dtype: np.dtype[Any]) -> int:
+    if dtype.name not in _DTYPES:
+        raise TypeError(f"dtype {dtype} is not supported; use bool, an integer, or a float of 16 to 64 bits")
+    return int(_DTYPES[dtype.name])
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype_code(dtype) <= _abi.F64
+
+
+def _check(status: int) -> None:
+    if status != _abi.OK:
+        raise _EXCEPTIONS.get(status, RuntimeError)(_abi.last_error())
+
+
+def query_size(function: str, desc: ctypes.Structure) -> int:
+    size = ctypes.c_size_t()
+    _check(getattr(_abi.library, f"ferrostat_{function}")(desc, size))
+    return size.value
+
+
+def run(
+    operation: str,
+    desc: ctypes.Structure,
+    pointers: list[int | None],
+    workspace: int | None = None,
+    workspace_bytes: int = 0,
+    stream: int | None = None,
+) -> None:
+    function = getattr(_abi.library, f"ferrostat_{operation}")
+    _check(function(desc, *pointers, workspace, workspace_bytes, stream))
+
+
+def _int64s(values: Sequence[int]) -> "ctypes.Array[ctypes.c_int64]":
+    return (ctypes.c_int64 * len(values))(*values)
+
+
+def strides_of(array: Array | None) -> "ctypes.Array[ctypes.c_int64] | None":
+    if array is None or array.flags.c_contiguous:
+        return None
+    return _int64s([stride // array.itemsize for stride in array.strides])
+
+
+class ArrayLibrary(ABC):
+    """The little that differs between NumPy and CuPy, and what is built directly on it."""
+
+    xp: Any
+    memory: int
+    threads = 0
+
+    @abstractmethod
+    def adopt(self, name: str, value: object) -> Array:
+        """`value` as an array of this library."""
+
+    @abstractmethod
+    def address(self, array: Array) -> int: ...
+
+    @abstractmethod
+    def device_of(self, array: Array) -> AbstractContextManager[object]:
+        """Makes the array's device the current one."""
+
+    @abstractmethod
+    def launch(self, operation: str, desc: ctypes.Structure, pointers: list[int | None]) -> None:
+        """Runs the operation with this library's workspace and stream."""
+
+    def is_addressable(self, array: Array) -> bool:
+        size = array.itemsize
+        aligned = not (self.address(array) % size or any(stride % size for stride in array.strides))
+        return aligned and bool(array.dtype.isnative)
+
+    def readable(self, name: str, value: object) -> Array:
+        """An input. It is copied only if its byte order or alignment is not the machine's."""
+        array = self.adopt(name, value)
+        dtype_code(array.dtype)
+        return array if self.is_addressable(array) else array.astype(array.dtype.newbyteorder("="))
+
+    def writable(self, name: str, value: object, shape: tuple[int, ...]) -> Array:
+        """An array that the caller gave for a result, which a copy could not stand in for."""
+        if not isinstance(value, self.xp.ndarray):
+            raise TypeError(f"{name} must be a {self.xp.__name__}.ndarray, not {type(value).__name__}")
+        if value.shape != shape:
+            raise ValueError(f"{name} has shape {value.shape}, but must have shape {shape}")
+        if not getattr(value.flags, "writeable", True):
+            raise ValueError(f"{name} is read-only")
+        return value
+
+    def pointer(self, array: Array | None) -> int | None:
+        return None if array is None else self.address(array)
+
+    def describe(self, kind: type[Desc], array: Array, flags: int, **fields: object) -> Desc:
+        common = (ctypes.sizeof(kind), flags, self.memory, dtype_code(array.dtype), self.threads)
+        return kind(*common, array.ndim, _int64s(array.shape), strides_of(array), **fields)
+
+    def call(self, operation: str, desc: ctypes.Structure, *arguments: Array | int | None) -> None:
+        pointers = [each if isinstance(each, int) else self.pointer(each) for each in arguments]
+        self.launch(operation, desc, pointers)

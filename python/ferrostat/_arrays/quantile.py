@@ -1,0 +1,220 @@
+"""Medians, quantiles and percentiles, with NumPy's arguments, shapes and types."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from ferrostat import _abi
+from ferrostat._arrays.axes import Axes, several_axes
+from ferrostat._arrays.library import Array, ArrayLibrary, dtype_code, is_float
+
+Method: TypeAlias = Literal["linear", "lower", "higher", "nearest", "midpoint"]
+
+_INTERPOLATIONS = {
+    "linear": _abi.INTERPOLATION_LINEAR,
+    "lower": _abi.INTERPOLATION_LOWER,
+    "higher": _abi.INTERPOLATION_HIGHER,
+    "nearest": _abi.INTERPOLATION_NEAREST,
+    "midpoint": _abi.INTERPOLATION_MIDPOINT,
+}
+# The methods whose result is an element, and how each turns a position into a rank.
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}
+_FLOAT64 = np.dtype(np.float64)
+
+
+class Reduction:
+    """An array, and the axes to reduce."""
+
+    def __init__(self, a: Array, axis: Axes, keepdims: bool, skip_nan: bool) -> None:
+        axes = several_axes(axis, a.ndim)
+        self.n = math.prod(a.shape[each] for each in axes)
+        extents = enumerate(a.shape)
+        self.shape = tuple(1 if i in axes else extent for i, extent in extents if keepdims or i not in axes)
+        # An empty mask would mean every axis, so with no axes reduce a new one of extent 1.
+        self.array, axes = (a, axes) if axes else (a[..., None], [a.ndim])
+        self.mask = sum(1 << each for each in axes)
+        self.flags = _abi.SKIP_NAN if skip_nan else 0
+        self.interpolated_dtype = a.dtype if is_float(a.dtype) else _FLOAT64
+
+
+class QuantileOperations(ArrayLibrary):
+    def median(
+        self,
+        a: Array,
+        axis: Axes = None,
+        out: Array | None = None,
+        overwrite_input: bool = False,
+        keepdims: bool = False,
+    ) -> Array:
+        """As `numpy.median`. The input is never written, whatever `overwrite_input` says."""
+        return self._median(Reduction(self.readable("a", a), axis, keepdims, False), out)
+
+    def nanmedian(
+        self,
+        a: Array,
+        axis: Axes = None,
+        out: Array | None = None,
+        overwrite_input: bool = False,
+        keepdims: bool = False,
+    ) -> Array:
+        """As `numpy.nanmedian`: the median of the values that are not NaN."""
+        return self._median(Reduction(self.readable("a", a), axis, keepdims, True), out)
+
+    def quantile(
+        self,
+        a: Array,
+        q: Array,
+        axis: Axes = None,
+        out: Array | None = None,
+        overwrite_input: bool = False,
+        method: Method = "linear",
+        keepdims: bool = False,
+    ) -> Array:
+        """As `numpy.quantile`, for five of its methods. The input is never written."""
+        return self._quantile(Reduction(self.readable("a", a), axis, keepdims, False), q, 1, method, out)
+
+    def nanquantile(
+        self,
+        a: Array,
+        q: Array,
+        axis: Axes = None,
+        out: Array | None = None,
+        overwrite_input: bool = False,
+        method: Method = "linear",
+        keepdims: bool = False,
+    ) -> Array:
+        """As `numpy.nanquantile`: the quantiles of the values that are not NaN."""
+        return self._quantile(Reduction(self.readable("a", a), axis, keepdims, True), q, 1, method, out)
+
+    def percentile(
+        self,
+        a: Array,
+        q: Array,
+        axis: Axes = None,
+        out: Array | None = None,
+        overwrite_input: bool = False,
+        method: Method = "linear",
+        keepdims: bool = False,
+    ) -> Array:
+        """As `numpy.percentile`: `quantile` with q from 0 to 100."""
+        return self._quantile(Reduction(self.readable("a", a), axis, keepdims, False), q, 100, method, out)
+
+    def nanpercentile(
+        self,
+        a: Array,
+        q: Array,
+        axis: Axes = None,
+        out: Array | None = None,
+        overwrite_input: bool = False,
+        method: Method = "linear",
+        keepdims: bool = False,
+    ) -> Array:
+        """As `numpy.nanpercentile`: `nanquantile` with q from 0 to 100."""
+        return self._quantile(Reduction(self.readable("a", a), axis, keepdims, True), q, 100, method, out)
+
+    def _median(self, rows: Reduction, out: Array | None) -> Array:
+        dtype = rows.interpolated_dtype
+        with self.device_of(rows.array):
+            result = self._target(rows.shape, dtype, out, rows.array)
+            if rows.n:
+                flags = rows.flags | _abi.MEDIAN_MEAN
+                desc = self.describe(_abi.MedianDesc, rows.array, flags, axes=rows.mask)
+                self.call("median", desc, rows.array, result, None)
+            return self._deliver(rows, result, dtype, out)
+
+    def _quantile(self, rows: Reduction, q: Array, whole: int, method: str, out: Array | None) -> Array:
+        if method not in _INTERPOLATIONS:
+            raise ValueError(f"method is {method!r}; use one of {', '.join(map(repr, _INTERPOLATIONS))}")
+        if not rows.n and not rows.flags:
+            raise IndexError(f"a reduced axis of shape {rows.array.shape} is empty, so it has no quantile")
+        a, keeps_type = rows.array, type(q) in (int, float)
+        picks_integers = method in _ROUNDINGS and not is_float(a.dtype) and rows.n > 0
+        with self.device_of(a):
+            # An integer cannot be NaN, so there a bad q must raise, and is checked on the host.
+            q = self._fractions(q, whole, needs_host=picks_integers)
+            shape = q.shape + rows.shape
+            if picks_integers and a.itemsize == 8:
+                result = self._target(shape, a.dtype, out, a)
+                self._select_ranks(
+                    rows, _ROUNDINGS[method](q.ravel().astype(_FLOAT64) * (rows.n - 1)), result
+                )
+            else:
+                result = self._target(shape, rows.interpolated_dtype, out, a, q)
+                if rows.n:
+                    self._interpolate(rows, q, method, result)
+            if picks_integers:
+                dtype = a.dtype
+            elif keeps_type or method in _ROUNDINGS:
+                dtype = rows.interpolated_dtype
+            else:
+                dtype = np.promote_types(a.dtype, q.dtype)
+            return self._deliver(rows, result, dtype, out)
+
+    def _fractions(self, q: Array, whole: int, needs_host: bool) -> Array:
+        """q as a dense float32 or float64 array from 0 to 1. Those on a GPU are not checked."""
+        if not isinstance(q, self.xp.ndarray):
+            q = np.asarray(q)
+        elif needs_host and not isinstance(q, np.ndarray):
+            q = q.get()
+        on_host = isinstance(q, np.ndarray)
+        if q.dtype.kind in "cSUMm":
+            raise TypeError(f"q has dtype {q.dtype}; it must hold real numbers")
+        q = q.astype(np.float32 if q.dtype == np.float32 else np.float64, order="C", copy=on_host)
+        if on_host and not ((q >= 0) & (q <= whole)).all():
+            raise ValueError(
+                f"{'Quantiles' if whole == 1 else 'Percentiles'} must be in the range [0, {whole}]"
+            )
+        return q if whole == 1 else (np if on_host else self.xp).asarray(q / q.dtype.type(whole))
+
+    def _interpolate(self, rows: Reduction, q: Array, method: str, result: Array) -> None:
+        on_host = isinstance(q, np.ndarray)
+        if q.size > 1 << 24:
+            raise ValueError(f"q has {q.size} values; the limit is 2^24")
+        desc = self.describe(
+            _abi.QuantileDesc,
+            rows.array,
+            rows.flags,
+            axes=rows.mask,
+            q_count=q.size,
+            q_dtype=dtype_code(q.dtype),
+            q_memory=_abi.MEMORY_HOST if on_host else self.memory,
+            interpolation=_INTERPOLATIONS[method],
+        )
+        self.call("quantile", desc, rows.array, q.ctypes.data if on_host else q, result)
+
+    def _select_ranks(self, rows: Reduction, ranks: Array, result: Array) -> None:
+        """One pass for each rank, since a float64 quantile cannot hold every 64-bit integer."""
+        desc = self.describe(_abi.KthvalueDesc, rows.array, 0, axes=rows.mask)
+        step = math.prod(rows.shape) * result.itemsize
+        for i, rank in enumerate(ranks):
+            desc.k = int(rank) + 1
+            self.call("kthvalue", desc, rows.array, self.address(result) + i * step, None)
+
+    def _target(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], out: Array | None, *inputs: Array
+    ) -> Array:
+        """Where the library writes: `out` if it can, or else a new array."""
+        if out is not None:
+            self.writable("out", out, shape)
+            arrays = [each for each in inputs if isinstance(each, self.xp.ndarray)]
+            fits = out.dtype == dtype and out.flags.c_contiguous and self.is_addressable(out)
+            if fits and not any(self.xp.may_share_memory(out, each) for each in arrays):
+                return out
+        return self.xp.empty(shape, dtype)
+
+    def _deliver(self, rows: Reduction, result: Array, dtype: np.dtype[Any], out: Array | None) -> Array:
+        on_host = self.memory == _abi.MEMORY_HOST
+        if not rows.n:
+            result.fill(np.nan)
+        if on_host and (rows.flags or not rows.n) and np.isnan(result).any():
+            message = "All-NaN slice encountered" if rows.n else "Mean of empty slice"
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        if out is None:
+            result = result.astype(dtype, copy=False)
+            return result[()] if on_host and not result.ndim else result
+        if out is not result:
+            self.xp.copyto(out, result, casting="unsafe" if np.can_cast(dtype, out.dtype) else "same_kind")
+        return out

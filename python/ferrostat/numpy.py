@@ -1,0 +1,66 @@
+"""Median, quantile, top-k and batchnorm for NumPy arrays, on the CPU."""
+
+import contextlib as _contextlib
+import ctypes as _ctypes
+import operator as _operator
+
+import numpy as _np
+
+from ferrostat import _abi, _arrays
+
+__all__ = [
+    "batch_norm",
+    "batch_norm_backward",
+    "get_num_threads",
+    "median",
+    "nanmedian",
+    "nanpercentile",
+    "nanquantile",
+    "percentile",
+    "quantile",
+    "set_num_threads",
+    "topk",
+]
+
+
+class _NumPy(_arrays.Operations):
+    xp = _np
+    memory = _abi.MEMORY_HOST
+
+    def adopt(self, name: str, value: object) -> _arrays.Array:
+        if type(value) is not _np.ndarray and isinstance(value, _np.ma.MaskedArray):
+            raise TypeError(f"{name} is a masked array, whose mask would be ignored; use its filled() method")
+        return _np.asarray(value)
+
+    def address(self, array: _arrays.Array) -> int:
+        return int(array.ctypes.data)
+
+    def device_of(self, array: _arrays.Array) -> _contextlib.AbstractContextManager[object]:
+        return _contextlib.nullcontext()
+
+    def launch(self, operation: str, desc: _ctypes.Structure, pointers: list[int | None]) -> None:
+        _arrays.run(operation, desc, pointers)
+
+
+_operations = _NumPy()
+batch_norm = _operations.batch_norm
+batch_norm_backward = _operations.batch_norm_backward
+median = _operations.median
+nanmedian = _operations.nanmedian
+nanpercentile = _operations.nanpercentile
+nanquantile = _operations.nanquantile
+percentile = _operations.percentile
+quantile = _operations.quantile
+topk = _operations.topk
+
+
+def set_num_threads(threads: int) -> None:
+    """Sets the most threads that a call of this module uses. 0, the default, is one for each core."""
+    if not 0 <= _operator.index(threads) < 2**31:
+        raise ValueError(f"threads is {threads}; give a positive count, or 0 for every core")
+    _operations.threads = _operator.index(threads)
+
+
+def get_num_threads() -> int:
+    """What `set_num_threads` last set."""
+    return _operations.threads

@@ -1,0 +1,1 @@
+"""Tests of ferrostat.numpy and ferrostat.cupy."""
