@@ -85,7 +85,7 @@ clean:
 	$(PIP) install --quiet --group $*
 	@touch $@
 
-# NVIDIA's wheels as a toolkit: at a path known beforehand, and with the link that CMake looks for.
+# NVIDIA's wheels as a toolkit: at a path known beforehand, and with the links that CMake looks for.
 .venv/cuda: | .venv/has-nvcc
 	@ln -sfn "$$(cd .venv && echo lib/python*/site-packages/nvidia/cu13)" $@
-	@ln -sf libcudart.so.13 $@/lib/libcudart.so
+	@ln -sfn lib $@/lib64 && ln -sf libcudart.so.13 $@/lib/libcudart.so

@@ -1,0 +1,87 @@
+"""Trials of batchnorm, checked against PyTorch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import ferrostat.torch
+import torch
+import torch.nn.functional as F
+
+from bench.trial import Setup, Trial, f32, filled
+
+
+@dataclass
+class BatchNorm:
+    """A training step's "forward" or "backward" half, or an "eval" forward."""
+
+    shape: tuple[int, ...]
+    phase: str
+    dtype: torch.dtype = f32
+    channels_last: bool = False
+    relu: bool = False
+    residual: bool = False
+
+    def trial(self, setup: Setup) -> Trial:
+        x, dy = (filled(self.shape, self.dtype, "normal") for _ in range(2))
+        skip = filled(self.shape, self.dtype, "normal") if self.residual else x
+        # Each channel has its own scale and mean, and dy follows x, so that no term can be left out.
+        scale, shift = torch.rand(2, self.shape[1], *[1] * (x.ndim - 2), device="cuda").mul_(2).add_(0.5)
+        dy.add_(x, alpha=0.5).add_(0.5)
+        x.mul_(scale).add_(shift)
+        if self.channels_last:
+            x, dy, skip = (t.contiguous(memory_format=torch.channels_last) for t in (x, dy, skip))
+        weight, bias, mean, variance = (torch.rand(self.shape[1], device="cuda").add_(0.5) for _ in range(4))
+        training = self.phase != "eval"
+        leaves = [t.requires_grad_(training) for t in (x, weight, bias, skip)[: 3 + self.residual]]
+
+        def timed(layer: Callable[..., torch.Tensor]) -> Callable[[], object]:
+            running = (mean.clone(), variance.clone())
+            arguments = (x, *running, weight, bias, training, 0.1, 1e-5)
+            held: list[torch.Tensor] = []
+
+            def backward() -> tuple[torch.Tensor, ...]:
+                if not held:
+                    held.append(layer(*arguments))
+                return torch.autograd.grad(held[0], leaves, dy, retain_graph=True)
+
+            return backward if self.phase == "backward" else lambda: (layer(*arguments), *running)
+
+        def finish(y: torch.Tensor) -> torch.Tensor:
+            y = y + skip if self.residual else y
+            return y.relu() if self.relu else y
+
+        def stock(*a: object) -> torch.Tensor:
+            return finish(F.batch_norm(*a))
+
+        def native(*a: object) -> torch.Tensor:
+            with torch.backends.cudnn.flags(enabled=False):
+                return stock(*a)
+
+        def as_image(rows: torch.Tensor, *a: object) -> torch.Tensor:
+            image = rows.view(1, -1, 1, rows.shape[1]).permute(0, 3, 1, 2)
+            return finish(F.batch_norm(image, *a).permute(0, 2, 3, 1).reshape(rows.shape))
+
+        peers = {"torch": timed(stock), "torch-no-cudnn": timed(native)}
+        if x.ndim == 2:  # PyTorch hands cuDNN only inputs of three or more dimensions.
+            peers["cudnn-nhwc"] = timed(as_image)
+        if setup.compile:
+            torch.compiler.reset()
+            torch._functorch.config.donated_buffer = False
+            peers["torch.compile"] = timed(torch.compile(stock, dynamic=False))
+        expected = timed(stock)()
+        # Rounding moves a few elements across ReLU's corner, and each changes its whole gradient.
+        corner = self.relu and self.phase == "backward"
+        tolerance = (1e-4, 5e-3)[corner] if self.dtype == f32 else (1e-2, 6e-2)[corner]
+
+        def agrees(result: object) -> bool:
+            pairs = zip(result, expected, strict=True)
+            return all((a.float() - b.float()).norm() <= tolerance * b.float().norm() for a, b in pairs)
+
+        fusion = ({"activation": "relu"} if self.relu else {}) | ({"residual": skip} if self.residual else {})
+        tensors = (2, 1 + self.residual) if self.phase == "backward" else (1 + self.residual, 1)
+        return Trial(
+            timed(lambda *a: ferrostat.torch.batch_norm(*a, **fusion)),
+            peers,
+            agrees,
+            *(x.nbytes * count for count in tensors),
+        )

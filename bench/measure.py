@@ -1,0 +1,102 @@
+"""Checks and times ferrostat on the GPU, and writes each part's figures as JSON, for bench.draw."""
+
+import argparse
+import faulthandler
+import json
+import re
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+PARTS = ("workloads", "topk", "median", "batchnorm", "batchnorm_rows", "busy_stream")
+# Far longer than any cell, torch.compile included. After that a kernel has hung, and the run ends.
+PATIENCE_SECONDS = 120
+
+
+def _workloads(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    from bench.device import device_us, eager_us
+    from bench.trial import Setup, measure
+    from bench.workloads import WORKLOADS
+
+    names = [name for name in WORKLOADS if re.search(options.only, name)]
+    if not names:
+        sys.exit(f"no workload's name matches {options.only!r}")
+    for number, name in enumerate(names, 1):
+        trial = WORKLOADS[name].trial(Setup(options.peers, options.compile))
+        row = {"name": name} | measure(trial, eager_us if name.startswith("call/") else device_us)
+        del trial
+        peers = ", ".join(
+            f"{peer} {us:.1f}" for peer, us in sorted(row["peers"].items(), key=lambda p: p[1])[:2]
+        )
+        ours = row.get("failed") or f"{row['ours']:8.1f} us {row['ours'] / row['floor']:6.2f}x floor"
+        print(f"{number:2}/{len(names)} {name:28} {ours}   {peers}", flush=True)
+        yield row
+
+
+def _sweep(part: str) -> Iterator[dict[str, Any]]:
+    from bench import sweeps
+
+    panels = set()
+    for cell in getattr(sweeps, part)():
+        if cell["panel"] not in panels:
+            panels.add(cell["panel"])
+            print(f"{part}: {cell['panel']}", flush=True)
+        if "failed" in cell:
+            print(f"  {cell}", flush=True)
+        yield cell
+
+
+def _machine() -> dict[str, str]:
+    """Ends the run unless there is a GPU. The modules that measure need one as they are imported."""
+    try:
+        import cupy
+        import torch
+    except ImportError as error:
+        sys.exit(f"This benchmark needs a GPU, PyTorch and CuPy: {error}. bench/cpu.py is for the CPU.")
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a GPU, and PyTorch finds none. bench/cpu.py is for the CPU.")
+    driver = cupy.cuda.runtime.driverGetVersion()
+    return {
+        "card": torch.cuda.get_device_name(),
+        "driver": f"CUDA {driver // 1000}.{driver % 1000 // 10}",
+        "PyTorch": torch.__version__,
+        "CuPy": cupy.__version__,
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.measure", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="by default, all")
+    parser.add_argument("--only", default="", help="a regular expression on the workloads' names")
+    parser.add_argument("--peers", type=Path, help="add the top-k libraries that bench/peers/build put here")
+    parser.add_argument("--compile", action="store_true", help="add torch.compile to the batchnorm workloads")
+    parser.add_argument("--output", type=Path, default=Path("build/bench"), help="the folder for the figures")
+    options = parser.parse_args()
+    machine = _machine()
+    print(", ".join(f"{key} {value}" for key, value in machine.items()), flush=True)
+    options.output.mkdir(parents=True, exist_ok=True)
+    failures = 0
+    for part in options.parts:
+        start, rows = time.perf_counter(), []
+        try:
+            for row in _workloads(options) if part == "workloads" else _sweep(part):
+                faulthandler.dump_traceback_later(PATIENCE_SECONDS, exit=True)
+                rows.append(row)
+        finally:
+            # What was measured before an error is kept.
+            if rows:
+                figures = json.dumps({"machine": machine, "rows": rows}, indent=1)
+                (options.output / f"{part}.json").write_text(figures + "\n")
+        wrong = sum("failed" in row for row in rows)
+        failures += wrong
+        print(
+            f"{part}: {len(rows)} measured in {time.perf_counter() - start:.1f} s, {wrong} wrong", flush=True
+        )
+    faulthandler.cancel_dump_traceback_later()
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

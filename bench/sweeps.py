@@ -1,0 +1,145 @@
+"""Grids of shapes, to show the cliffs between algorithms.
+
+A sweep yields cells. Each has its `panel`, its place `x` and `y`, and either `floor` and `ours` in
+microseconds or `failed`. Selection is checked by counting, since PyTorch takes too long on many of these shapes.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ferrostat.torch
+import torch
+
+from bench.batchnorm import BatchNorm
+from bench.device import BusyStream, device_us, floor_us
+from bench.trial import FILLS, Setup, Trial, bf16, f32
+
+Cell = dict[str, Any]
+PHASES = ("forward", "backward")
+# Enough to be bound by memory, and few enough for hundreds of cells in some seconds.
+MOST_ELEMENTS = 1 << 27
+SAMPLES = 5
+ROWS = (1, 8, 64, 512, 4096, 65_536, 2_097_152)
+
+
+def _time(trial: Trial) -> Cell:
+    if not trial.agrees(trial.ours()):
+        return {"failed": "wrong result"}
+    return {"floor": floor_us(trial.read, trial.written, SAMPLES), "ours": device_us(trial.ours, SAMPLES)}
+
+
+def _grid(ys: tuple[int, ...], xs: tuple[int, ...]) -> Iterator[tuple[int, int]]:
+    return ((y, x) for y, x in itertools.product(ys, xs) if y * x <= MOST_ELEMENTS)
+
+
+def _matrices(
+    lengths: tuple[int, ...], dim: int = 1, dtype: torch.dtype = f32, fill: str = "normal"
+) -> Iterator[tuple[Cell, torch.Tensor, int]]:
+    pool = FILLS[fill](torch.empty(MOST_ELEMENTS, dtype=dtype, device="cuda"))
+    for rows, n in _grid(ROWS, lengths):
+        yield {"x": n, "y": rows}, pool[: rows * n].view((rows, n) if dim else (n, rows)), dim
+
+
+def _topk_trial(x: torch.Tensor, k: int, dim: int, ordered: bool) -> Trial:
+    def agrees(result: Any) -> bool:
+        values, indices = result
+        edge = values.amin(dim, keepdim=True)
+        complete = torch.equal((x > edge).sum(dim), (values > edge).sum(dim))
+        in_order = not ordered or bool((values.diff(dim=dim) <= 0).all())
+        return complete and in_order and torch.equal(x.gather(dim, indices), values)
+
+    written = x.numel() // x.shape[dim] * k * (x.element_size() + 8)
+    return Trial(lambda: ferrostat.torch.topk(x, k, dim, sorted=ordered), {}, agrees, x.nbytes, written)
+
+
+def topk() -> Iterator[Cell]:
+    lengths = (4, 32, 256, 2048, 16_384, 131_072, 1 << 20, 1 << 23, 1 << 26)
+    # For each panel: k for a row's length, whether the result is sorted, and the inputs.
+    panels = {
+        **{f"k = {k}": (lambda n, k=k: k, True, _matrices(lengths)) for k in (2, 16, 128)},
+        "k = 2048, unsorted": (lambda n: 2048, False, _matrices(lengths)),
+        "k = n / 100, unsorted": (lambda n: n // 100, False, _matrices(lengths)),
+        "k = n / 2, unsorted": (lambda n: n // 2, False, _matrices(lengths)),
+        "k = 16, bf16, odd n": (lambda n: 16, True, _matrices(tuple(n - 1 for n in lengths), dtype=bf16)),
+        "k = 16, leading axis": (lambda n: 16, True, _matrices(lengths, dim=0)),
+    }
+    for panel, (k_for, ordered, matrices) in panels.items():
+        for place, x, dim in matrices:
+            if 0 < (k := k_for(x.shape[dim])) <= x.shape[dim]:
+                yield {"panel": panel, **place, **_time(_topk_trial(x, k, dim, ordered))}
+
+
+def _rank_trial(x: torch.Tensor, dim: int, call: Callable[..., Any], fractions: tuple[float, ...]) -> Trial:
+    def agrees(result: Any) -> bool:
+        values = result[0][None] if isinstance(result, tuple) else result
+        last = (~x.isnan()).sum(dim).double() - 1
+        for value, fraction in zip(values.unsqueeze(dim + 1), fractions, strict=True):
+            # The value lies between the two ranks around its position, or the row holds only NaNs.
+            low, high = (last * fraction).floor(), (last * fraction).ceil()
+            if not (((x < value).sum(dim) <= high) & ((x <= value).sum(dim) > low) | (last < 0)).all():
+                return False
+        return True
+
+    outputs = call(x, dim)
+    written = sum(t.nbytes for t in outputs) if isinstance(outputs, tuple) else outputs.nbytes
+    return Trial(lambda: call(x, dim), {}, agrees, x.nbytes, written)
+
+
+def median() -> Iterator[Cell]:
+    matrices = functools.partial(_matrices, (3, 9, 63, 500, 4096, 32_768, 262_144, 1 << 21, 1 << 24, 1 << 27))
+    # These q are exact in any precision.
+    fractions = (1 / 64, 1 / 2, 63 / 64)
+    q = torch.tensor(fractions, dtype=f32, device="cuda")
+    middle = (ferrostat.torch.median, (0.5,))
+    panels = {
+        "median": (*middle, matrices()),
+        "median, bf16": (*middle, matrices(dtype=bf16)),
+        "median, leading axis": (*middle, matrices(dim=0)),
+        "median, sorted input": (*middle, matrices(fill="ascending")),
+        "median, mostly zeros": (*middle, matrices(fill="relu")),
+        "nanmedian, 10% NaN": (ferrostat.torch.nanmedian, (0.5,), matrices(fill="gaps")),
+        "k-th value at 7/8": (
+            lambda x, dim: ferrostat.torch.kthvalue(x, 1 + (x.shape[dim] - 1) * 7 // 8, dim),
+            (7 / 8,),
+            matrices(),
+        ),
+        "three quantiles": (lambda x, dim: ferrostat.torch.quantile(x, q, dim), fractions, matrices()),
+    }
+    for panel, (call, wanted, inputs) in panels.items():
+        for place, x, dim in inputs:
+            yield {"panel": panel, **place, **_time(_rank_trial(x, dim, call, wanted))}
+
+
+def batchnorm() -> Iterator[Cell]:
+    rows = (1000, 4000, 16_000, 64_000, 250_000, 1_000_000, 4_000_000)
+    channels = (1, 3, 16, 50, 96, 256, 300, 1024, 4096)
+    for phase, (y, x) in itertools.product(PHASES, _grid(rows, channels)):
+        yield {"panel": phase, "x": x, "y": y, **_time(BatchNorm((y, x), phase).trial(Setup()))}
+
+
+def batchnorm_rows() -> Iterator[Cell]:
+    """From 1,000 to 10 million rows, six to a decade. With 64 channels the largest input takes 2.6 GB."""
+    for step, phase in itertools.product(range(25), PHASES):
+        rows = round(1000 * 10 ** (step / 6))
+        trial = BatchNorm((rows, 64), phase).trial(Setup())
+        peer = device_us(trial.peers["torch"], SAMPLES)
+        yield {"panel": phase, "x": rows, "y": 64, "torch": peer, **_time(trial)}
+
+
+def busy_stream() -> Iterator[Cell]:
+    """The headline forward call, alone and while another stream holds some multiprocessors."""
+    busy = BusyStream()
+    free = torch.cuda.get_device_properties(0).multi_processor_count - busy.SMS
+    situation = f"another stream holds {busy.SMS} SMs for {busy.MICROSECONDS} us"
+    for name, cap in (("PyTorch", None), ("ferrostat", None), (f"ferrostat, at most {free} SMs", free)):
+        ferrostat.torch.set_max_sms(cap)
+        trial = BatchNorm((140_000, 256), "forward").trial(Setup())
+        call = trial.peers["torch"] if name == "PyTorch" else trial.ours
+        cell: Cell = {"panel": situation, "name": name}
+        if trial.agrees(call()):
+            yield cell | {"alone": device_us(call), "beside": device_us(call, before=busy)}
+        else:
+            yield cell | {"failed": "wrong result"}
+    ferrostat.torch.set_max_sms(None)

@@ -1,0 +1,54 @@
+"""The figures of bench.measure as Markdown."""
+
+from collections.abc import Iterable
+from typing import Any
+
+Row = dict[str, Any]
+HEADLINES = {
+    "topk/headline": "top-k, 512 x 2,000,000, k = 100",
+    "median/headline-10000": "median, 10,000 x 10,000",
+    "bn/headline-140k/forward": "batchnorm forward, 140,000 x 256",
+    "bn/headline-140k/backward": "batchnorm backward, 140,000 x 256",
+}
+
+
+def microseconds(value: float) -> str:
+    return f"{value:,.1f}" if value < 100 else f"{value:,.0f}"
+
+
+def best_peer(row: Row) -> tuple[str, float]:
+    return min(row["peers"].items(), key=lambda peer: peer[1], default=("none", float("nan")))
+
+
+def _table(header: list[str], lines: Iterable[list[str]]) -> str:
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, ["---"] * len(header), *lines))
+
+
+def _workload(row: Row) -> list[str]:
+    peers = [f"{peer} {microseconds(us)}" for peer, us in sorted(row["peers"].items(), key=lambda p: p[1])]
+    peers += [f"{peer} failed" for peer in row["peers_failed"]]
+    if "failed" in row:
+        return [row["name"], row["failed"], microseconds(row["floor"]), "", "", ", ".join(peers)]
+    lead = best_peer(row)[1] / row["ours"]
+    return [
+        row["name"],
+        microseconds(row["ours"]),
+        microseconds(row["floor"]),
+        # The floor is a time on the GPU, and says nothing about one on the wall clock.
+        "" if row["name"].startswith("call/") else f"{row['ours'] / row['floor']:.2f}",
+        f"**{lead:.2f}**" if lead < 1 else f"{lead:.2f}",
+        ", ".join(peers),
+    ]
+
+
+def workloads(rows: list[Row]) -> str:
+    header = ["workload", "ferrostat", "floor", "over floor", "lead over the best peer", "peers"]
+    lost = [row["name"] for row in rows if "ours" in row and best_peer(row)[1] < row["ours"]]
+    summary = f"A peer is faster on {len(lost)} of {len(rows)}" + (f": {', '.join(lost)}." if lost else ".")
+    return f"{_table(header, map(_workload, rows))}\n{summary}\n"
+
+
+def busy_stream(rows: list[Row]) -> str:
+    header = ["batchnorm forward, 140,000 x 256", "alone", f"while {rows[0]['panel']}"]
+    keys = ("alone", "beside")
+    return _table(header, ([r["name"], *(r.get("failed") or microseconds(r[k]) for k in keys)] for r in rows))
