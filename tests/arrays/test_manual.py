@@ -1,0 +1,59 @@
+"""The snippets of docs/arrays.md and docs/semantics.md, and the CuPy examples."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import ferrostat
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(
+    ("page", "with_cupy"),
+    [("semantics", False), ("arrays", False), pytest.param("arrays", True, marks=pytest.mark.gpu)],
+)
+def test_snippets(page, with_cupy):
+    path = ROOT / f"docs/{page}.md"
+    blocks = re.findall(r"^```python\n(.*?)^```", path.read_text(), re.MULTILINE | re.DOTALL)
+    program = "\n".join(block for block in blocks if with_cupy or "cupy" not in block)
+    assert "assert" in program
+    exec(compile(program, str(path), "exec"), {})  # noqa: S102
+
+
+def run_example(name, folder):
+    command = [sys.executable, str(ROOT / "examples/cupy" / name)]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return dict(line.split(": ") for line in done.stdout.splitlines())
+
+
+@pytest.mark.gpu
+def test_arrays_example(tmp_path):
+    printed = {
+        label: np.array(text.split(), float) for label, text in run_example("arrays.py", tmp_path).items()
+    }
+    x = (np.arange(12.0) * 7 % 12).reshape(3, 4)
+    expected = {
+        "top-k values": np.sort(x)[:, :1:-1],
+        "top-k indices": np.argsort(x)[:, :1:-1],
+        "median": np.median(x),
+        "batchnorm": (x - x.mean(0)) / x.std(0),
+        "weight gradient": [3] * 4,
+    }
+    for label, want in expected.items():
+        np.testing.assert_allclose(printed[label], np.ravel(want), atol=1e-4, err_msg=label)
+
+
+@pytest.mark.gpu
+def test_raw_module_example(tmp_path):
+    if not (Path(ferrostat.cmake_prefix_path()) / "share").is_dir():
+        pytest.skip("only an installed package has the fatbins")
+    printed = run_example("raw_module.py", tmp_path)
+    assert list(printed) == ["topk", "median", "batchnorm_forward"]
+    assert all(
+        re.fullmatch(r"[1-9]\d* launches gave the library's result", line) for line in printed.values()
+    )
