@@ -42,13 +42,13 @@ class Cuda:
 
     memory = _abi.MEMORY_CUDA
 
-    def __init__(self, name, stream=None):
+    def __init__(self, name):
         import cupy
 
         self.name = name
         self.flags = _abi.PORTABLE if name == "portable" else 0
         self.cuda, self.runtime = cupy.cuda, cupy.cuda.runtime
-        self.queue = cupy.cuda.Stream(non_blocking=True) if stream is None else stream
+        self.queue = cupy.cuda.Stream(non_blocking=True)
         self.stream = self.queue.ptr
 
     def fork(self):
