@@ -1,20 +1,26 @@
 """PyTorch's top-k, median, quantile and batchnorm, on ferrostat's kernels."""
 
+from ferrostat.torch import distributed
 from ferrostat.torch._batchnorm import batch_norm
 from ferrostat.torch._batchnorm_kernels import get_max_sms, set_max_sms
-from ferrostat.torch._modules import BatchNorm1d, BatchNorm2d, BatchNorm3d
+from ferrostat.torch._modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm, convert
+from ferrostat.torch._patch import patch
 from ferrostat.torch._select import kthvalue, median, nanmedian, nanquantile, quantile, topk
 
 __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "SyncBatchNorm",
     "batch_norm",
+    "convert",
+    "distributed",
     "get_max_sms",
     "kthvalue",
     "median",
     "nanmedian",
     "nanquantile",
+    "patch",
     "quantile",
     "set_max_sms",
     "topk",

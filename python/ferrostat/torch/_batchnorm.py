@@ -62,7 +62,7 @@ def normalise(
     )
     output: Tensor = op(
         input, weight, bias, residual, mask, running_mean, running_var, counter, training, momentum, eps, relu
-    )[0]
+    )
     return output
 
 

@@ -381,6 +381,10 @@ def fake_statistics(input: Tensor, mask: Optional) -> Tensor:
 
 def merge(
     input: Tensor,
+    weight: Optional,
+    bias: Optional,
+    residual: Optional,
+    mask: Optional,
     records: Tensor,
     running_mean: Optional,
     running_var: Optional,
@@ -388,11 +392,14 @@ def merge(
     momentum: float | None,
     eps: float,
 ) -> Tensor:
-    """Returns the means and inverse deviations over all ranks, and updates the buffers."""
+    """Returns the means and inverse deviations over all ranks, and updates the buffers.
+
+    It takes the next stage's operands to check them, so that a refused call leaves the buffers alone.
+    """
     mean, variance = _dense(running_mean, running_var)
     planned = _plan(
-        "merge", _max_sms, _meta(input), None, None, _meta(mean), _meta(variance), _meta(counter), None, None,
-        None, True, momentum, eps,
+        "merge", _max_sms, _meta(input), _meta(weight), _meta(bias), _meta(mean), _meta(variance),
+        _meta(counter), _meta(residual), _meta(mask), None, True, momentum, eps,
     )  # fmt: skip
     plan = planned.plan
     desc = plan.descriptor()

@@ -13,6 +13,9 @@ from ferrostat.torch._operator import Derivatives, batch_first, define, one_by_o
 
 Dims = Sequence[int | None]
 
+_OPERANDS = "Tensor input, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mask"
+_WRITTEN = "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? counter"
+
 
 def _vmap_backward(info: Any, dims: Dims, *arguments: Any) -> Any:
     return one_by_one(backward, info.batch_size, dims, arguments)
@@ -154,7 +157,7 @@ def _vmap_forward(info: Any, dims: Dims, *arguments: Any) -> Any:
             "Under vmap, batch_norm cannot update running buffers that are not batched. Batch them, "
             "use eval mode, or set track_running_stats=False"
         )
-    op = training_forward if updates else forward
+    op = torch.ops.ferrostat.batch_norm_update if updates else torch.ops.ferrostat.batch_norm
     if dims[4] is not None or counter is not None or (relu and residual is not None):
         # Channels share a mask and a counter, and the bits do not split by channel.
         if counter is not None and dims[7] is None:
@@ -177,16 +180,14 @@ def _vmap_forward(info: Any, dims: Dims, *arguments: Any) -> Any:
 
 def _define_forward(name: str, running: str) -> Any:
     return define(
-        f"{name}(Tensor input, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mask, {running},"
+        f"{name}({_OPERANDS}, {running},"
         " bool training, float? momentum, float eps, bool relu) -> (Tensor, Tensor, Tensor)",
         kernels.forward,
         kernels.fake_forward,
         _vmap_forward,
-        Derivatives(_save, _backward, _jvp),
+        Derivatives(_save, _backward, _jvp, inputs=4, first_only=True),
     )
 
-
-_WRITTEN = "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? counter"
 
 # The same kernel. A compiler must know whether it writes the buffers.
 forward = _define_forward("batch_norm", "Tensor? running_mean, Tensor? running_var, Tensor? counter")
@@ -196,13 +197,12 @@ statistics = define(
     "batch_norm_statistics(Tensor input, Tensor? mask) -> Tensor", kernels.statistics, kernels.fake_statistics
 )
 merge = define(
-    f"batch_norm_merge(Tensor input, Tensor records, {_WRITTEN}, float? momentum, float eps) -> Tensor",
+    f"batch_norm_merge({_OPERANDS}, Tensor records, {_WRITTEN}, float? momentum, float eps) -> Tensor",
     kernels.merge,
     kernels.fake_merge,
 )
 apply = define(
-    "batch_norm_apply(Tensor input, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mask,"
-    " Tensor saved, bool relu) -> (Tensor, Tensor)",
+    f"batch_norm_apply({_OPERANDS}, Tensor saved, bool relu) -> (Tensor, Tensor)",
     kernels.apply,
     kernels.fake_apply,
 )

@@ -1,14 +1,17 @@
-"""The batchnorm modules."""
+"""The batchnorm modules, and the swap of a model's own for them."""
 
-from typing import Any
+from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import Tensor, distributed, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ferrostat.torch._batchnorm import is_relu, normalise
+from ferrostat.torch._sync import normalise_across_ranks
+
+Model = TypeVar("Model", bound=nn.Module)
 
 
-def module_arguments(module: _BatchNorm) -> tuple[Any, ...]:
+def _state(module: _BatchNorm) -> tuple[Any, ...]:
     """The running buffers, the counter, whether to use the batch's statistics, the momentum and eps."""
     if not module.training:
         mean, variance = module.running_mean, module.running_var
@@ -33,10 +36,17 @@ class _Fused(_BatchNorm):
 
     def forward(self, input: Tensor, residual: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         """Normalises, adds `residual` and applies the activation. See `batch_norm` for `mask`."""
+        if isinstance(input, fx.Proxy):
+            # torch.fx keeps only torch.nn's modules whole, and cannot trace this one's insides.
+            tracer = input.tracer
+            return tracer.create_proxy(
+                "call_module", tracer.path_of_module(self), (input, residual, mask), {}
+            )
         self._check_input_dim(input)  # type: ignore[no-untyped-call]
-        return normalise(
-            input, self.weight, self.bias, residual, mask, *module_arguments(self), self.activation
-        )
+        return self._normalise(input, self.weight, self.bias, residual, mask, *_state(self), self.activation)
+
+    def _normalise(self, *arguments: Any) -> Tensor:
+        return normalise(*arguments)
 
     def extra_repr(self) -> str:
         stock: str = super().extra_repr()  # type: ignore[no-untyped-call]
@@ -53,3 +63,52 @@ class BatchNorm2d(_Fused, nn.BatchNorm2d):
 
 class BatchNorm3d(_Fused, nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d`, which also takes `activation="relu"`."""
+
+
+class SyncBatchNorm(_Fused, nn.SyncBatchNorm):
+    """`torch.nn.SyncBatchNorm`, on CPU and CUDA tensors, which also takes `activation="relu"`.
+
+    Training runs one all-gather forward and one backward, and never waits for the GPU. Ranks may hold
+    different numbers of rows, or none.
+    """
+
+    def _normalise(self, *arguments: Any) -> Tensor:
+        group = self.process_group
+        shared = self.training and distributed.is_available() and distributed.is_initialized()
+        if shared and distributed.get_world_size(group) > 1:
+            return normalise_across_ranks(group, *arguments)
+        return normalise(*arguments)
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: Model, process_group: Any = None) -> Model:
+        """`convert(module, sync=True)`. PyTorch's method of this name would drop a fused activation."""
+        return convert(module, sync=True, process_group=process_group)
+
+
+_REPLACEMENTS: dict[type[nn.Module], type[_Fused]] = {
+    nn.BatchNorm1d: BatchNorm1d,
+    nn.BatchNorm2d: BatchNorm2d,
+    nn.BatchNorm3d: BatchNorm3d,
+    nn.SyncBatchNorm: SyncBatchNorm,
+}
+
+
+def convert(model: Model, sync: bool = False, *, process_group: Any = None) -> Model:
+    """Makes the model's stock batchnorm layers ferrostat's, in place, and returns the model.
+
+    Only each layer's class changes, so parameters, buffers and hooks stay the objects that they were.
+    Subclasses of the stock layers are left alone. With `sync`, stock layers and ferrostat's own become
+    `SyncBatchNorm` over `process_group`, or over all ranks. One that has a group already keeps it.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"convert() takes a torch.nn.Module, not {type(model).__name__}")
+    if process_group is not None and not sync:
+        raise ValueError("convert() takes process_group only together with sync=True")
+    for module in model.modules():
+        kind = _REPLACEMENTS.get(type(module), type(module))
+        if kind not in _REPLACEMENTS.values():
+            continue
+        module.__class__ = SyncBatchNorm if sync else kind
+        if sync and getattr(module, "process_group", None) is None:
+            module.process_group = process_group
+    return model

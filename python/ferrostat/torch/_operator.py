@@ -14,14 +14,13 @@ from torch.compiler import is_dynamo_compiling
 AnyFunction = Callable[..., Any]
 
 _C: Any = torch._C
-_has_storage = _C._has_storage
 _transforms_are_active = _C._are_functorch_transforms_active
 _dispatch_modes = _C._len_torch_dispatch_stack
 _function_modes = _C._len_torch_function_stack
 _jit_is_tracing = _C._is_tracing
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
-_registry = torch.library.Library("ferrostat", "FRAGMENT")  # type: ignore[no-untyped-call]
+_registry: Any = torch.library.Library("ferrostat", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 
 class Derivatives(NamedTuple):
@@ -33,25 +32,39 @@ class Derivatives(NamedTuple):
     backward: AnyFunction
     # (ctx, *tangents of the arguments): returns the output's tangent.
     jvp: AnyFunction
+    # How many leading arguments have gradients.
+    inputs: int = 1
+    # Whether the other outputs only serve the derivatives, so that a caller gets the first alone.
+    first_only: bool = False
 
 
-def _functions(name: str, op: AnyFunction, schema: Any, derivatives: Derivatives) -> tuple[Any, Any]:
-    """Two `apply` functions: one for autograd, whose last argument computes, and one for `torch.func`."""
-    save, backward, jvp = derivatives
-    auxiliaries = len(schema.returns) - 1
-    nones = (None,) * (len(schema.arguments) + 1)
+def _functions(
+    op: Any, kernel: AnyFunction, below_autograd: AnyFunction, derivatives: Derivatives
+) -> tuple[AnyFunction, AnyFunction, AnyFunction]:
+    """The `apply` of three autograd functions: for plain tensors, for the dispatcher and for `torch.func`."""
+    save, backward, jvp, _, first_only = derivatives
+    others = len(op._schema.returns) - 1
+    nones = (None,) * (len(op._schema.arguments) + others + 1)
+
+    def plain_forward(ctx: Any, *given: Any) -> Any:
+        # `given` is the inputs with gradients, then a tuple of all arguments: autograd pays for each one.
+        outputs = kernel(*given[-1])
+        ctx.save_for_backward(*save(ctx, given[-1], outputs))
+        if first_only:
+            return outputs[0]
+        ctx.set_materialize_grads(False)
+        return outputs
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         ctx.set_materialize_grads(False)
         saved = save(ctx, inputs, output)
         ctx.save_for_backward(*saved)
         ctx.save_for_forward(*saved)
-        if auxiliaries:
+        if others:
             ctx.mark_non_differentiable(*[other for other in output[1:] if other is not None])
 
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        compute, arguments = arguments[-1], arguments[:-1]
-        outputs = compute(*arguments)
+    def dispatched_forward(ctx: Any, *arguments: Any) -> Any:
+        outputs = below_autograd(*arguments)
         setup_context(ctx, arguments, outputs)
         return outputs
 
@@ -61,19 +74,23 @@ def _functions(name: str, op: AnyFunction, schema: Any, derivatives: Derivatives
 
     def tangents(ctx: Any, *given: torch.Tensor | None) -> Any:
         tangent = jvp(ctx, *given)
-        return (tangent, *nones[:auxiliaries]) if auxiliaries else tangent
+        return (tangent, *nones[:others]) if others else tangent
 
-    def subclass(attributes: dict[str, Any], **methods: AnyFunction) -> Any:
+    def subclass(**methods: AnyFunction) -> Any:
         methods |= {"backward": gradients, "jvp": tangents}
-        attributes |= {key: staticmethod(method) for key, method in methods.items()}
-        return type(f"Ferrostat{name.title().replace('_', '')}", (torch.autograd.Function,), attributes)
+        attributes = {key: staticmethod(method) for key, method in methods.items()}
+        name = op._schema.name.title().replace("::", "").replace("_", "")
+        return type(name, (torch.autograd.Function,), {"generate_vmap_rule": True, **attributes})
 
-    plain = subclass({}, forward=forward)
-    transformed = subclass(
-        {"generate_vmap_rule": True}, forward=lambda *given: op(*given), setup_context=setup_context
+    def direct_apply(function: Any) -> Any:
+        # Function.apply only adds what torch.func needs, which takes as long as the rest.
+        return super(torch.autograd.Function, function).apply
+
+    return (
+        direct_apply(subclass(forward=plain_forward)),
+        direct_apply(subclass(forward=dispatched_forward)),
+        subclass(forward=lambda *arguments: op(*arguments), setup_context=setup_context).apply,
     )
-    # Function.apply only adds what torch.func needs, and that doubles the cost.
-    return super(torch.autograd.Function, plain).apply, transformed.apply  # type: ignore[misc]
 
 
 def define(
@@ -84,51 +101,65 @@ def define(
     derivatives: Derivatives | None = None,
 ) -> AnyFunction:
     """Registers `ferrostat::<signature>`, whose tensors come first, and returns a function that calls it."""
-    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-    name = _registry.define(signature, tags=tags)  # type: ignore[no-untyped-call]
+    name = _registry.define(signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     op = getattr(torch.ops.ferrostat, name).default
     tensors = sum("Tensor" in str(argument.type) for argument in op._schema.arguments)
-    opaque_kernel = torch._disable_dynamo(kernel)
-    _registry.impl(name, opaque_kernel, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-    torch.library.register_fake(op, fake, lib=_registry)
-    if vmap is not None:
-        torch.library.register_vmap(op, vmap, lib=_registry)
-    apply, apply_transformed = _functions(name, op, op._schema, derivatives) if derivatives else (None, op)
 
     def below_autograd(*arguments: Any) -> Any:
         with _C._AutoDispatchBelowAutograd():
             return op(*arguments)
 
-    def with_autograd(*arguments: Any) -> Any:
-        tracked = torch.is_grad_enabled() and _C._any_requires_grad(*arguments)
-        if not tracked and forward_ad._current_level < 0:
-            return below_autograd(*arguments)
-        if apply is None:
-            raise NotImplementedError(f"ferrostat::{name} has no derivative; call it on detached tensors")
-        return apply(*arguments, below_autograd)
+    def refuse(*_: Any) -> Any:
+        raise NotImplementedError(f"ferrostat::{name} has no derivative")
 
-    _registry.impl(name, with_autograd, "Autograd")  # type: ignore[no-untyped-call]
+    apply_plain, apply_dispatched, apply_transformed = (
+        _functions(op, kernel, below_autograd, derivatives) if derivatives else (refuse, refuse, op)
+    )
+    inputs, first_only = (derivatives.inputs, derivatives.first_only) if derivatives else (0, False)
+
+    def with_autograd(*arguments: Any) -> Any:
+        if torch.is_grad_enabled() and _C._any_requires_grad(*arguments):
+            return apply_dispatched(*arguments)
+        if forward_ad._current_level >= 0 and any(map(has_tangent, arguments[:tensors])):
+            return apply_dispatched(*arguments)
+        return below_autograd(*arguments)
+
+    _registry.impl(name, with_autograd, "Autograd")
+    _registry.impl(name, torch._disable_dynamo(kernel), "CompositeExplicitAutograd")
+    torch.library.register_fake(op, fake, lib=_registry)
+    if vmap is not None:
+        torch.library.register_vmap(op, vmap, lib=_registry)
 
     def call(*arguments: Any) -> Any:
         if is_dynamo_compiling():
-            return op(*arguments)
-        if _transforms_are_active():
-            return apply_transformed(*arguments)
-        if _dispatch_modes() or _function_modes() or _jit_is_tracing():
-            return op(*arguments)
-        tracked = False
-        for tensor in arguments[:tensors]:
-            if tensor is not None:
-                if type(tensor) not in _PLAIN or not _has_storage(tensor) or tensor.is_neg():
-                    return op(*arguments)
-                tracked = tracked or tensor.requires_grad
-        if arguments[0].is_meta:
-            return op(*arguments)
-        if (tracked and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
-            return op(*arguments) if apply is None else apply(*arguments, kernel)
-        return kernel(*arguments)
+            compute = op
+        elif _transforms_are_active():
+            compute = apply_transformed
+        elif _dispatch_modes() or _function_modes() or _jit_is_tracing() or forward_ad._current_level >= 0:
+            compute = op
+        else:
+            compute, tracked = kernel, False
+            try:
+                for tensor in arguments[:tensors]:
+                    if tensor is None:
+                        continue
+                    # Meta tensors and lazy zeros have no address.
+                    if type(tensor) not in _PLAIN or not tensor.data_ptr() or tensor.is_neg():
+                        compute = op
+                        break
+                    tracked = tracked or tensor.requires_grad
+            except RuntimeError:
+                # A wrapper without storage, such as a batch of gradients.
+                compute = op
+            if tracked and compute is kernel and torch.is_grad_enabled():
+                return apply_plain(*arguments[:inputs], arguments)
+        return compute(*arguments)[0] if first_only else compute(*arguments)
 
     return call
+
+
+def has_tangent(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def batch_first(tensor: torch.Tensor, dim: int | None, size: int) -> torch.Tensor:

@@ -37,7 +37,7 @@ def wrap_dim(dim: int, ndim: int) -> int:
     return dim % ndim
 
 
-def _check_dtype(name: str, dtype: torch.dtype) -> None:
+def check_dtype(name: str, dtype: torch.dtype) -> None:
     if dtype not in DTYPES:
         raise NotImplementedError(f"{name}() takes real floats and integers of 8 to 64 bits, not {dtype}")
 
@@ -65,7 +65,7 @@ class _Selection(NamedTuple):
 
 def topk_shape(shape: Sequence[int], dtype: torch.dtype, k: int, dim: int, index_dtype: torch.dtype) -> Shape:
     dim = wrap_dim(dim, len(shape))
-    _check_dtype("topk", dtype)
+    check_dtype("topk", dtype)
     if not 0 <= k <= shape[dim]:
         raise RuntimeError(f"selected index k out of range: k is {k}, and dimension {dim} has {shape[dim]}")
     if index_dtype not in _INDEX_DTYPES:
@@ -166,7 +166,7 @@ def _ranked_shape(shape: Sequence[int], dtype: torch.dtype, k: int | None, dim: 
     """The result of kthvalue, or of the median if `k` is None."""
     name = "median" if k is None else "kthvalue"
     dim = wrap_dim(dim, len(shape))
-    _check_dtype(name, dtype)
+    check_dtype(name, dtype)
     if shape[dim] == 0:
         raise IndexError(f"{name}(): Expected reduction dim {dim} to have non-zero size.")
     if k is not None and not 1 <= k <= shape[dim]:
@@ -233,7 +233,7 @@ def fake_median(input: Tensor, dim: int, keepdim: bool, skip_nan: bool) -> tuple
 def _plan_median_all(
     shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device, skip_nan: bool
 ) -> Plan:
-    _check_dtype("median", dtype)
+    check_dtype("median", dtype)
     flags = _abi.SKIP_NAN if skip_nan else 0
     return Plan(_abi.MedianDesc, _c.ferrostat_median_workspace, shape, strides, dtype, device, flags=flags)
 
@@ -241,7 +241,7 @@ def _plan_median_all(
 def median_all(input: Tensor, skip_nan: bool) -> Tensor:
     dtype = input.dtype
     if input.numel() == 0:
-        _check_dtype("median", dtype)
+        check_dtype("median", dtype)
         return input.new_full((), math.nan if dtype.is_floating_point else torch.iinfo(dtype).min)
     if input.ndim > MAX_DIMS:
         input = input.flatten()
@@ -252,7 +252,7 @@ def median_all(input: Tensor, skip_nan: bool) -> Tensor:
 
 
 def fake_median_all(input: Tensor, skip_nan: bool) -> Tensor:
-    _check_dtype("median", input.dtype)
+    check_dtype("median", input.dtype)
     return input.new_empty(())
 
 
@@ -298,7 +298,7 @@ def _quantile_shape(
     interpolation: str,
 ) -> Shape:
     dim = None if dim is None else wrap_dim(dim, len(shape))
-    _check_dtype("quantile", dtype)
+    check_dtype("quantile", dtype)
     check_interpolation(interpolation)
     if math.prod(shape) == 0:
         raise RuntimeError("quantile() input tensor must be non-empty")

@@ -241,5 +241,5 @@ quantile = define(
     kernels.quantile,
     kernels.fake_quantile,
     _vmap_quantile,
-    Derivatives(_save_quantile, _quantile_backward, _quantile_jvp),
+    Derivatives(_save_quantile, _quantile_backward, _quantile_jvp, inputs=2),
 )
