@@ -54,6 +54,9 @@ def normalise(
     """`batch_norm` with a module's counter. A momentum of None is the cumulative average."""
     if residual is not None or mask is not None:
         residual, mask = fused_operands(input, residual, mask)
+    tracked = running_mean is not None and running_var is not None and (running_mean.requires_grad or running_var.requires_grad)
+    if tracked and torch.is_grad_enabled():
+        raise RuntimeError("batch_norm is not differentiable with respect to running_mean and running_var")
     relu = activation is not None and is_relu(activation)
     op = (
         ops.training_forward
@@ -85,8 +88,13 @@ def batch_norm(
     `mask` is a bool tensor in the input's shape, without the channels or with 1 in their place. Where it is
     False the input stays out of the statistics, and the output and the gradients are 0.
     """
-    if not isinstance(input, Tensor):
-        check_tensor("batch_norm", "input", input)
+    for tensor in (running_mean, running_var, weight, bias):
+        if tensor is not None and not isinstance(tensor, Tensor):
+            check_tensor("batch_norm", "weight, bias, running_mean or running_var", tensor)
+    check_tensor("batch_norm", "input", input)
+    if input.ndim == 1 and len(input) == 0:
+        # PyTorch takes this for an empty batch.
+        return input.clone()
     return normalise(
         input, weight, bias, residual, mask, running_mean, running_var, None, training, float(momentum),
         float(eps), activation,

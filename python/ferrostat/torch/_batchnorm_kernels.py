@@ -318,6 +318,7 @@ def backward(
         weight, bias = _dense(weight, bias)
     plan = planned.plan
     desc = _descriptor(plan, weight, bias, mask)
+    saved = saved.contiguous()
     if bits is not None:
         desc.relu_bits = _check_internal("bits", bits, input, planned.bits[0], torch.uint8)
     saved_pointer = _check_internal("saved", saved, input, planned.saved[0], torch.float64)

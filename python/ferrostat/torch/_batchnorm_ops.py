@@ -18,7 +18,7 @@ _WRITTEN = "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? count
 
 
 def _vmap_backward(info: Any, dims: Dims, *arguments: Any) -> Any:
-    return one_by_one(backward, info.batch_size, dims, arguments)
+    return one_by_one(torch.ops.ferrostat.batch_norm_backward, info.batch_size, dims, arguments)
 
 
 backward = define(
@@ -39,9 +39,7 @@ def in_order(input: Tensor, order: list[int]) -> Tensor:
 
 
 def _save(ctx: Any, arguments: Sequence[Any], outputs: Sequence[Any]) -> tuple[Optional, ...]:
-    input, weight, bias, _, mask, running_mean, running_var, _, training, _, eps, relu = arguments
-    if running_mean is not None and (running_mean.requires_grad or running_var.requires_grad):
-        raise RuntimeError("batch_norm is not differentiable with respect to running_mean and running_var")
+    input, weight, bias, _, mask, _, _, _, training, _, eps, relu = arguments
     _, saved, bits = outputs
     ctx.options = (training, relu, eps, None if bits is None else kernels.memory_order(input.stride()))
     return input, weight, bias, mask, saved, bits
@@ -147,7 +145,7 @@ def _jvp(
 
 def _vmap_forward(info: Any, dims: Dims, *arguments: Any) -> Any:
     """Folds the batch into the channels."""
-    input, weight, bias, residual, mask, running_mean, running_var, counter, *options = arguments
+    input, _, _, residual, mask, running_mean, _, counter, *options = arguments
     size, training, relu = info.batch_size, options[0], options[-1]
     updates = training and (running_mean is not None or counter is not None)
     if updates and any(

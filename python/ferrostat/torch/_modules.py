@@ -65,12 +65,31 @@ class BatchNorm3d(_Fused, nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d`, which also takes `activation="relu"`."""
 
 
-class SyncBatchNorm(_Fused, nn.SyncBatchNorm):
+class SyncBatchNorm(_Fused):
     """`torch.nn.SyncBatchNorm`, on CPU and CUDA tensors, which also takes `activation="relu"`.
 
     Training runs one all-gather forward and one backward, and never waits for the GPU. Ranks may hold
-    different numbers of rows, or none.
+    different numbers of rows, or none. It is no subclass of PyTorch's, which DistributedDataParallel refuses
+    on the CPU.
     """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, *args, **kwargs)
+        self.process_group = process_group
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.ndim < 2:
+            raise ValueError(f"expected at least 2D input (got {input.ndim}D input)")
 
     def _normalise(self, *arguments: Any) -> Tensor:
         group = self.process_group

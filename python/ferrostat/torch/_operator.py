@@ -125,7 +125,8 @@ def define(
         return below_autograd(*arguments)
 
     _registry.impl(name, with_autograd, "Autograd")
-    _registry.impl(name, torch._disable_dynamo(kernel), "CompositeExplicitAutograd")
+    for backend in ("CPU", "CUDA"):
+        _registry.impl(name, torch._disable_dynamo(kernel), backend)
     torch.library.register_fake(op, fake, lib=_registry)
     if vmap is not None:
         torch.library.register_vmap(op, vmap, lib=_registry)
@@ -170,6 +171,6 @@ def batch_first(tensor: torch.Tensor, dim: int | None, size: int) -> torch.Tenso
 def one_by_one(op: AnyFunction, size: int, dims: Sequence[int | None], arguments: Sequence[Any]) -> Any:
     """A vmap rule for any operator that returns a tuple."""
     pairs = list(zip(arguments, dims, strict=True))
-    results = [op(*(a if dim is None else a.select(dim, i) for a, dim in pairs)) for i in range(size)]
+    results = [op(*(a.select(dim, i) if isinstance(dim, int) else a for a, dim in pairs)) for i in range(size)]
     outputs = tuple(None if parts[0] is None else torch.stack(parts) for parts in zip(*results, strict=True))
     return outputs, tuple(None if output is None else 0 for output in outputs)

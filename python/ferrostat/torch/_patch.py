@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from typing_extensions import Self
 
 from ferrostat.torch import _select
 from ferrostat.torch._batchnorm import batch_norm
@@ -41,7 +42,7 @@ def _is_supported(arguments: tuple[Any, ...]) -> bool:
             or argument.device.type not in DEVICE_TYPES
         ):
             return False
-    return bool(arguments) and isinstance(arguments[0], Tensor)
+    return isinstance(arguments[0], Tensor)
 
 
 def _replacement(stock: AnyFunction, ours: AnyFunction) -> AnyFunction:
@@ -109,7 +110,7 @@ class Patch:
             if not _holders:
                 _restore()
 
-    def __enter__(self) -> "Patch":
+    def __enter__(self) -> Self:
         with _lock:
             if not _holders:
                 _install()

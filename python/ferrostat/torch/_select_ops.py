@@ -12,6 +12,9 @@ from ferrostat.torch._operator import Derivatives, batch_first, define
 Saved = tuple[Tensor | None, ...]
 Dims = Sequence[int | None]
 
+# A vmap rule runs inside the dispatcher, so it calls these and not what `define` returns.
+_registered = torch.ops.ferrostat
+
 
 def _batched(input: Tensor, batch_dim: int | None, size: int, dim: int | None) -> tuple[Tensor, int]:
     """The input with vmap's dimension in front, and the dimension to select along."""
@@ -60,7 +63,7 @@ def _vmap_topk(
     if lengths is not None:
         lengths = batch_first(lengths, dims[1], info.batch_size)
     out_dims = tuple(0 if wanted else None for wanted in options[-2:])
-    return topk(input, lengths, k, dim, *options), out_dims
+    return _registered.topk(input, lengths, k, dim, *options), out_dims
 
 
 topk = define(
@@ -75,7 +78,7 @@ topk = define(
 
 def _vmap_kthvalue(info: Any, dims: Dims, input: Tensor, k: int, dim: int, keepdim: bool) -> Any:
     input, dim = _batched(input, dims[0], info.batch_size, dim)
-    return kthvalue(input, k, dim, keepdim), (0, 0)
+    return _registered.kthvalue(input, k, dim, keepdim), (0, 0)
 
 
 kthvalue = define(
@@ -88,7 +91,7 @@ kthvalue = define(
 
 
 def _vmap_median(info: Any, dims: Dims, input: Tensor, dim: int, keepdim: bool, skip_nan: bool) -> Any:
-    return median(*_batched(input, dims[0], info.batch_size, dim), keepdim, skip_nan), (0, 0)
+    return _registered.median(*_batched(input, dims[0], info.batch_size, dim), keepdim, skip_nan), (0, 0)
 
 
 median = define(
@@ -124,8 +127,8 @@ def _average_tangent(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
 def _vmap_median_all(info: Any, dims: Dims, input: Tensor, skip_nan: bool) -> Any:
     input, dim = _batched(input, dims[0], info.batch_size, None)
     if input.shape[dim] == 0:
-        return median_all(input, skip_nan), None
-    return median(input, dim, False, skip_nan)[0], 0
+        return _registered.median_all(input, skip_nan), None
+    return _registered.median(input, dim, False, skip_nan)[0], 0
 
 
 median_all = define(
@@ -226,10 +229,10 @@ def _vmap_quantile(
 ) -> Any:
     if q is not None and dims[1] is not None:
         pairs = zip(batch_first(input, dims[0], info.batch_size), q.movedim(dims[1], 0), strict=True)
-        return torch.stack([quantile(*pair, scalar, dim, *options) for pair in pairs]), 0
+        return torch.stack([_registered.quantile(*pair, scalar, dim, *options) for pair in pairs]), 0
     keepdim, interpolation, skip_nan = options
     rows, row_dim = _batched(input, dims[0], info.batch_size, dim)
-    values = quantile(rows, q, scalar, row_dim, keepdim and dim is not None, interpolation, skip_nan)
+    values = _registered.quantile(rows, q, scalar, row_dim, keepdim and dim is not None, interpolation, skip_nan)
     if keepdim and dim is None:
         values = values.reshape(*values.shape, *[1] * (input.ndim - 1))
     return values, 0 if q is None else q.ndim

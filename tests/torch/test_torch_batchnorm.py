@@ -1,0 +1,262 @@
+"""batch_norm: results, layouts, fusions, errors and gradients."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.autograd import grad, gradcheck, gradgradcheck
+from torch.testing import assert_close
+from torch_support import (
+    FLOATS,
+    FUSIONS,
+    assert_near,
+    assert_same,
+    batch_norm_operands,
+    present,
+    reference_batch_norm,
+)
+
+import ferrostat.torch as ft
+from ferrostat.torch import _batchnorm_kernels
+
+LAYOUTS = {
+    "rows": ((33, 5), lambda x: x),
+    "columns": ((33, 5), lambda x: x.t().contiguous().t()),
+    "sequences": ((4, 3, 9), lambda x: x),
+    "transposed": ((4, 3, 9), lambda x: x.transpose(1, 2).contiguous().transpose(1, 2)),
+    "nchw": ((3, 8, 7, 7), lambda x: x),
+    "nhwc": ((3, 8, 7, 7), lambda x: x.contiguous(memory_format=torch.channels_last)),
+    "cropped nhwc": ((3, 8, 7, 7), lambda x: x.contiguous(memory_format=torch.channels_last)[:, :, 1:, 2:]),
+    "ndhwc": ((2, 4, 3, 4, 5), lambda x: x.contiguous(memory_format=torch.channels_last_3d)),
+    "expanded": ((4, 3, 1), lambda x: x.expand(4, 3, 6)),
+}
+
+
+def buffers(channels, device):
+    return torch.rand(channels, device=device), torch.rand(channels, device=device) + 0.5
+
+
+def check(operands, activation=None, training=True, gradient=None):
+    """Holds the output, the gradients and the running buffers against float64."""
+    x, weight, bias, residual, mask = operands
+    before = buffers(x.shape[1], x.device)
+    running = [buffer.clone() for buffer in before]
+    output = ft.batch_norm(
+        x, *running, weight, bias, training, 0.25, activation=activation, residual=residual, mask=mask
+    )
+    expected, *batch = reference_batch_norm(*operands, activation, None if training else before)
+    assert output.dtype == x.dtype
+    assert_near([output], [expected], x.dtype)
+    after = [old * 0.75 + new * 0.25 for old, new in zip(before, batch, strict=True)] if training else before
+    assert_near(running, after, torch.float32)
+    gradient = torch.randn_like(output) if gradient is None else gradient
+    leaves = present(x, weight, bias, residual)
+    assert_near(grad(output, leaves, gradient), grad(expected, leaves, gradient.double()), x.dtype)
+    return output
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_types_and_fusions(device, dtype, training):
+    for activation, residual, mask in FUSIONS:
+        check(batch_norm_operands((6, 5, 7), device, dtype, residual, mask), activation, training)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(device, layout):
+    shape, view = LAYOUTS[layout]
+    x, weight, bias, _, _ = batch_norm_operands(shape, device)
+    x = view(x)
+    output = check((x, weight, bias, None, None))
+    with torch.backends.cudnn.flags(enabled=False):
+        assert output.stride() == F.batch_norm(x, None, None, weight, bias, True).stride()
+    _, _, _, residual, mask = batch_norm_operands(x.shape, device, residual=True, mask=True)
+    # The other tensors keep their own layout, and the gradient of a sum has stride 0.
+    for gradient in (torch.randn(x.shape, device=device), x.new_ones(()).expand(x.shape)):
+        check((x, weight, bias, residual, mask), "relu", gradient=gradient)
+
+
+@pytest.mark.parametrize("shape", [(4, 1, 3, 3), (4, 3, 1, 1), (1, 3, 1, 4)])
+def test_extents_of_one_keep_the_memory_format(device, shape):
+    for memory_format in (torch.contiguous_format, torch.channels_last):
+        x = torch.empty(shape, device=device, memory_format=memory_format).normal_()
+        assert ft.batch_norm(x, None, None, training=True).stride() == x.stride()
+
+
+def test_each_gradient_can_be_left_out(device):
+    for wanted in range(4):
+        *leaves, _ = batch_norm_operands((9, 4), device, residual=True)
+        x, weight, bias, residual = (leaf.requires_grad_(i == wanted) for i, leaf in enumerate(leaves))
+        ours = ft.batch_norm(x, None, None, weight, bias, True, activation="relu", residual=residual)
+        stock = (F.batch_norm(x, None, None, weight, bias, True) + residual).relu()
+        assert_near(grad(ours.sum(), leaves[wanted]), grad(stock.sum(), leaves[wanted]), torch.float32)
+
+
+def test_optional_and_strided_vectors(device):
+    x = torch.randn(9, 4, device=device, requires_grad=True)
+    gradient, table = torch.randn_like(x), torch.rand(4, 4, device=device, requires_grad=True)
+    for weight, bias in ((None, None), (table[:, 0], None), (None, table[0]), (table[:, 0], table[:, 1])):
+        results, dense = [], [None if vector is None else vector.contiguous() for vector in (weight, bias)]
+        for function, running, parameters in (
+            (ft.batch_norm, torch.ones(4, 2, device=device).t(), (weight, bias)),
+            (F.batch_norm, torch.ones(2, 4, device=device), dense),
+        ):
+            output = function(x, *running, *parameters, True)
+            results.append([output, running, *grad(output, (x, table), gradient, materialize_grads=True)])
+        assert_near(*results, torch.float32)
+
+
+def test_masked_positions_may_hold_anything(device):
+    x, weight, bias, residual, mask = batch_norm_operands((6, 3, 8), device, residual=True, mask=True)
+    gradient, results = torch.randn_like(x), []
+    for filler, create_graph in ((0.0, False), (math.nan, False), (math.nan, True)):
+        a, b, c = (t.detach().where(mask[:, None], filler).requires_grad_() for t in (x, residual, gradient))
+        output = ft.batch_norm(a, None, None, weight, bias, True, residual=b, mask=mask[:, None])
+        results.append([output, *grad(output, (a, b, weight, bias), c, create_graph=create_graph)])
+    assert_near(results[1], results[0], torch.float32)
+    assert_near(results[2], results[0], torch.float32)
+    assert all(tensor.movedim(1, -1)[~mask].eq(0).all() for tensor in results[1][:3])
+
+
+def test_the_residual_and_the_mask_broadcast(device):
+    x, weight, bias, _, _ = batch_norm_operands((6, 3, 8), device)
+    residual, mask = (
+        torch.randn(1, 3, 8, device=device, requires_grad=True),
+        torch.arange(8, device=device) < 5,
+    )
+    output = ft.batch_norm(x, None, None, weight, bias, True, residual=residual, mask=mask[None])
+    expected, _, _ = reference_batch_norm(x, weight, bias, residual, mask.expand(6, 8))
+    assert_near([output, *grad(output.sum(), residual)], [expected, *grad(expected.sum(), residual)], x.dtype)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(("activation", "residual", "mask"), FUSIONS)
+def test_gradcheck_and_double_backward(device, activation, residual, mask, training):
+    *leaves, valid = batch_norm_operands((4, 2, 3), device, torch.float64, residual, mask)
+    running = [None, None] if training else [buffer.double() for buffer in buffers(2, device)]
+
+    def function(x, weight, bias, skip=None):
+        return ft.batch_norm(
+            x, *running, weight, bias, training, activation=activation, residual=skip, mask=valid
+        )
+
+    leaves, fast = present(*leaves), device == "cuda"
+    assert gradcheck(function, leaves, check_forward_ad=True, check_batched_grad=True, fast_mode=fast)
+    assert gradgradcheck(function, leaves, check_fwd_over_rev=True, fast_mode=True)
+    # gradgradcheck would not notice a first derivative that differs under create_graph.
+    output = function(*leaves)
+    gradient = torch.randn_like(output)
+    assert_close(grad(output, leaves, gradient, create_graph=True), grad(output, leaves, gradient))
+
+
+def test_two_forwards_and_an_in_place_relu(device):
+    x, weight, bias, other, _ = batch_norm_operands((9, 4), device, residual=True)
+    results = []
+    for function in (ft.batch_norm, F.batch_norm):
+        running = torch.zeros(4, device=device), torch.ones(4, device=device)
+        total = sum(function(t, *running, weight, bias, True).relu_().square().sum() for t in (x, other))
+        results.append([*running, *grad(total, (x, other, weight, bias))])
+    assert_near(*results, torch.float32)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_an_eval_backward_uses_its_own_forwards_statistics(device, create_graph):
+    x, weight, bias, _, _ = batch_norm_operands((9, 4), device)
+    running = buffers(4, device)
+    expected, _, _ = reference_batch_norm(x, weight, bias, running=[buffer.clone() for buffer in running])
+    output = ft.batch_norm(x, *running, weight, bias)
+    ft.batch_norm(x * 5, *running, weight, bias, True, 0.9)
+    found = grad(output.sum(), (x, weight), create_graph=create_graph)
+    assert_near(found, grad(expected.sum(), (x, weight)), torch.float32)
+
+
+def test_a_changed_input_is_noticed(device):
+    x = torch.randn(9, 4, device=device, requires_grad=True) * 1
+    output = ft.batch_norm(x, None, None, training=True)
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
+def test_saved_tensor_hooks_may_change_the_layout(device):
+    x, *others = batch_norm_operands((3, 8, 5, 5), device, residual=True)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: t.detach().cpu().contiguous(), lambda t: t.to(device)
+    ):
+        check((x.contiguous(memory_format=torch.channels_last), *others), "relu")
+
+
+def test_a_mean_far_from_zero(device):
+    x, *others = batch_norm_operands((140_000, 16), device)
+    x = (x.detach() / 2 + 10_000).requires_grad_()
+    output = ft.batch_norm(x, None, None, *others[:2], True)
+    assert_close(output.double(), reference_batch_norm(x, *others)[0], rtol=0, atol=2e-3)
+    constant = torch.linspace(1e10, 2e10, 16, device=device).expand(1000, 16).contiguous()
+    assert_same(ft.batch_norm(constant, None, None, *others[:2], True), others[1].expand(1000, 16))
+
+
+REFUSED_BY_BOTH = [
+    lambda f, x, m, v: f(x[:1], m, v, training=True),
+    lambda f, x, m, v: f(x, None, None),
+    lambda f, x, m, v: f(x, m, None, training=True),
+    lambda f, x, m, v: f(x, m[:3], v[:3], training=True),
+    lambda f, x, m, v: f(x, m, v, x[0, :3], training=True),
+    lambda f, x, m, v: f(x, m, v, None, x.flatten(), training=True),
+    lambda f, x, m, v: f(x, m, v, x[0].double(), training=True),
+    lambda f, x, m, v: f(x, m, v.double(), training=True),
+    lambda f, x, m, v: f(x.half(), m, v, x[0].half(), x[0], training=True),
+    lambda f, x, m, v: f(x.int(), m, v, training=True),
+    lambda f, x, m, v: f(x[0], m, v),
+    lambda f, x, m, v: f(x, m, v, training=True, momentum=None),
+    lambda f, x, m, v: f(x, m.requires_grad_(), v, training=True),
+    lambda f, x, m, v: f(x, m, v, [1.0] * 4, training=True),
+    lambda f, x, m, v: f([[1.0] * 4] * 2, m, v),
+]
+
+
+@pytest.mark.parametrize("call", REFUSED_BY_BOTH)
+def test_errors_have_pytorchs_types_and_write_nothing(device, call, calls):
+    with pytest.raises((RuntimeError, ValueError, TypeError)) as stock:
+        call(F.batch_norm, torch.rand(3, 4), *buffers(4, "cpu"))
+    running = buffers(4, device)
+    before = [buffer.clone() for buffer in running]
+    with pytest.raises(stock.type):
+        call(ft.batch_norm, torch.rand(3, 4, device=device), *running)
+    assert calls == []
+    assert_same(running, before)
+
+
+def test_bad_additions_are_named(device, calls):
+    x = torch.rand(3, 4, device=device)
+    for options, kind, message in (
+        ({"eps": -1e-5}, ValueError, "eps must be positive"),
+        ({"eps": math.nan}, ValueError, "eps must be positive"),
+        ({"momentum": math.inf}, RuntimeError, "momentum is inf"),
+        ({"activation": "gelu"}, ValueError, "activation must be 'relu' or None"),
+        ({"residual": x[:2]}, RuntimeError, "residual of shape"),
+        ({"residual": x.double()}, RuntimeError, "residual must be torch.float32"),
+        ({"mask": x[:, 0]}, RuntimeError, "mask must be torch.bool"),
+        ({"mask": x > 0}, RuntimeError, "mask of shape"),
+        ({"weight": torch.ones(4, device="meta")}, RuntimeError, "weight is on meta"),
+    ):
+        with pytest.raises(kind, match=message):
+            ft.batch_norm(x, *buffers(4, device), training=True, **options)
+    assert calls == []
+
+
+def test_the_cap_on_multiprocessors(device, monkeypatch):
+    seen, forward = [], _batchnorm_kernels._c.ferrostat_batchnorm_forward
+    monkeypatch.setattr(
+        _batchnorm_kernels._c,
+        "ferrostat_batchnorm_forward",
+        lambda desc, *rest: seen.append(desc.max_sms) or forward(desc, *rest),
+    )
+    for count in (3, None):
+        ft.set_max_sms(count)
+        assert ft.get_max_sms() == count
+        check(batch_norm_operands((600, 8), device))
+    assert seen == [3, 0]
+    for count in (0, -1, 2.0, 1 << 40):
+        with pytest.raises(ValueError, match="positive int"):
+            ft.set_max_sms(count)
