@@ -2,9 +2,11 @@
 
 import math
 
+import ferrostat.torch as ft
 import pytest
 import torch
 import torch.nn.functional as F
+from ferrostat.torch import _batchnorm_kernels
 from torch.autograd import grad, gradcheck, gradgradcheck
 from torch.testing import assert_close
 from torch_support import (
@@ -16,9 +18,6 @@ from torch_support import (
     present,
     reference_batch_norm,
 )
-
-import ferrostat.torch as ft
-from ferrostat.torch import _batchnorm_kernels
 
 LAYOUTS = {
     "rows": ((33, 5), lambda x: x),

@@ -3,13 +3,12 @@
 import copy
 import pickle
 
+import ferrostat.torch as ft
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch_support import assert_near, assert_same, batch_norm_operands, reference_batch_norm
-
-import ferrostat.torch as ft
 
 SHAPES = {
     "BatchNorm1d": (9, 4),
@@ -73,6 +72,14 @@ def test_a_refused_batch_is_not_counted(device):
         with pytest.raises(kind):
             layer(torch.randn(shape, device=device))
     assert layer.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_a_counter_that_was_cast_with_the_model(device, momentum):
+    ours, stock = (m.BatchNorm1d(4, momentum=momentum, device=device).type(torch.float32) for m in (ft, nn))
+    for x in torch.randn(2, 9, 4, device=device):
+        ours(x), stock(x)
+    assert_near(ours.state_dict().values(), stock.state_dict().values(), torch.float32)
 
 
 def test_half_buffers_with_more_rows_than_half_can_count(device):

@@ -2,6 +2,7 @@
 
 import copy
 
+import ferrostat.torch as ft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,8 +10,6 @@ from torch import nn
 from torch.autograd import grad
 from torch.testing import assert_close
 from torch_support import FUSIONS, assert_near, assert_same, batch_norm_operands, present, tied
-
-import ferrostat.torch as ft
 
 ops = torch.ops.ferrostat
 
@@ -78,7 +77,7 @@ def test_opcheck(device, name):
         assert set(torch.library.opcheck(getattr(ops, name).default, arguments).values()) == {"SUCCESS"}
 
 
-def test_eager_calls_run_no_pytorch_operator_and_never_wait(device):
+def test_eager_calls_run_no_pytorch_operator(device):
     x, _, _, residual, mask = batch_norm_operands((4, 3, 5), device, residual=True, mask=True)
     layer = ft.BatchNorm1d(3, momentum=None, activation="relu", device=device)
     view, q, gradient = x.transpose(0, 2), torch.rand(2, device=device), torch.randn_like(x)

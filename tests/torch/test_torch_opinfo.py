@@ -1,12 +1,11 @@
 """The samples and error inputs that PyTorch tests its own operators with."""
 
+import ferrostat.torch as ft
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils._pytree import tree_flatten, tree_map_only
-
-import ferrostat.torch as ft
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("opinfo")]
 

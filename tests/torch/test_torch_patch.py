@@ -4,13 +4,12 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import ferrostat.torch as ft
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
-
-import ferrostat.torch as ft
 
 KERNELS = ["batchnorm_forward", "topk", "median", "kthvalue", "median", "quantile", "quantile"]
 

@@ -4,15 +4,14 @@ import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import ferrostat.torch as ft
 import numpy as np
 import pytest
 import torch
+from ferrostat.torch import _library, _select_kernels
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 from torch_support import FLOATS, INTEGERS, INTERPOLATIONS, assert_same, stable_order, tied
-
-import ferrostat.torch as ft
-from ferrostat.torch import _library, _select_kernels
 
 INF, NAN = math.inf, math.nan
 VIEWS = {
@@ -83,22 +82,22 @@ def test_a_lazily_negated_view(device):
 
 
 def test_scalars_and_empty_tensors(device):
-    scalar, empty = torch.tensor(2.0, device=device), torch.empty(0, 3, device=device)
+    scalar, empty = torch.tensor(2.0), torch.empty(0, 3)
     for call in (
-        lambda m: m.topk(scalar, 1),
-        lambda m: m.median(scalar),
-        lambda m: m.median(scalar, 0, True),
-        lambda m: m.kthvalue(scalar, 1, -1, True),
-        lambda m: m.quantile(scalar, 0.5, 0, True),
-        lambda m: m.quantile(scalar, scalar.new_tensor([0.1, 0.2])),
-        lambda m: m.quantile(scalar, empty[:, 0]),
-        lambda m: m.topk(empty, 0, 0),
-        lambda m: m.topk(empty, 2, 1),
-        lambda m: m.median(empty),
-        lambda m: m.nanmedian(empty, 1),
-        lambda m: m.kthvalue(empty, 1, 1, True),
+        lambda m, scalar, empty: m.topk(scalar, 1),
+        lambda m, scalar, empty: m.median(scalar),
+        lambda m, scalar, empty: m.median(scalar, 0, True),
+        lambda m, scalar, empty: m.kthvalue(scalar, 1, -1, True),
+        lambda m, scalar, empty: m.quantile(scalar, 0.5, 0, True),
+        lambda m, scalar, empty: m.quantile(scalar, scalar.new_tensor([0.1, 0.2])),
+        lambda m, scalar, empty: m.quantile(scalar, empty[:, 0]),
+        lambda m, scalar, empty: m.topk(empty, 0, 0),
+        lambda m, scalar, empty: m.topk(empty, 2, 1),
+        lambda m, scalar, empty: m.median(empty),
+        lambda m, scalar, empty: m.nanmedian(empty, 1),
+        lambda m, scalar, empty: m.kthvalue(empty, 1, 1, True),
     ):
-        assert_same(call(ft), call(torch))
+        assert_same(call(ft, scalar.to(device), empty.to(device)), call(torch, scalar, empty))
 
 
 def test_meta_tensors_get_shapes():

@@ -13,9 +13,12 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
+import ferrostat.torch as ft
 import pytest
 import torch
 import torch.distributed as dist
+from ferrostat.torch import _radix, _sync
+from ferrostat.torch import distributed as across
 from torch import nn
 from torch.autograd import grad
 from torch.testing import assert_close
@@ -30,10 +33,6 @@ from torch_support import (
     present,
     tied,
 )
-
-import ferrostat.torch as ft
-from ferrostat.torch import _radix, _sync
-from ferrostat.torch import distributed as across
 
 CHECKS = {}
 # Each rank's share, for three ranks. One rank alone takes all.
@@ -123,6 +122,7 @@ def sync_batchnorm_compiles(device):
 @check
 def sync_batchnorm_makes_one_collective_each_way_and_never_waits(device):
     layer, x = sync_layer(4, momentum=None, device=device), torch.randn(5, 4).to(device).requires_grad_()
+    in_eval = ft.SyncBatchNorm(4, device=device).eval()
     # gloo itself waits for the GPU.
     strict = dist.get_backend() == "nccl"
     with traffic() as sizes, contextlib.ExitStack() as stack:
@@ -133,7 +133,7 @@ def sync_batchnorm_makes_one_collective_each_way_and_never_waits(device):
         assert sizes == [8 + 16 * 4]
         output.sum().backward()
         assert sizes == [8 + 16 * 4] * 2
-        ft.SyncBatchNorm(4, device=device).eval()(x)
+        in_eval(x)
     assert len(sizes) == 2
 
 
@@ -155,6 +155,8 @@ def sync_batchnorm_refuses_without_writing(device):
     before = copy.deepcopy(layer.state_dict())
     with pytest.raises(RuntimeError, match="residual must be"):
         layer(x, x.double())
+    with pytest.raises(NotImplementedError, match="vmap"):
+        torch.vmap(layer)(x[None])
     assert_same(layer.state_dict(), before)
     with pytest.raises(NotImplementedError, match="double backward"):
         grad(layer(x).sum(), x, create_graph=True)

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import torch
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map_only
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -16,7 +17,9 @@ TOLERANCES = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 5e-5, to
 
 
 def assert_same(actual, expected):
-    assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
+    # CUDA cannot compare the wider unsigned types.
+    actual, expected = tree_map_only(torch.Tensor, torch.Tensor.cpu, (actual, expected))
+    assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def assert_near(actual, expected, dtype):
@@ -41,7 +44,9 @@ def reference_batch_norm(x, weight, bias, residual=None, mask=None, activation=N
     """In float64. Returns the output, the mean and the unbiased variance. `running` means eval."""
     rows = x.double().movedim(1, -1)
     valid = rows.flatten(0, -2) if mask is None else rows[mask]
-    mean, variance = (valid.mean(0), valid.var(0, correction=0)) if running is None else map(torch.Tensor.double, running)
+    mean, variance = (
+        (valid.mean(0), valid.var(0, correction=0)) if running is None else map(torch.Tensor.double, running)
+    )
     output = ((rows - mean) * (variance + eps).rsqrt() * weight + bias).movedim(-1, 1)
     output = output if residual is None else output + residual
     output = output.relu() if activation else output

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ferrostat.torch import _batchnorm_ops as ops
-from ferrostat.torch._batchnorm_kernels import Optional
+from ferrostat.torch._batchnorm_kernels import MaybeTensor
 from ferrostat.torch._select import check_tensor
 
 
@@ -22,7 +22,9 @@ def _expanded(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     return tensor.expand(shape)
 
 
-def fused_operands(input: Tensor, residual: Optional, mask: Optional) -> tuple[Optional, Optional]:
+def fused_operands(
+    input: Tensor, residual: MaybeTensor, mask: MaybeTensor
+) -> tuple[MaybeTensor, MaybeTensor]:
     """The residual and the mask as the operators take them."""
     if residual is not None:
         check_tensor("batch_norm", "residual", residual)
@@ -39,13 +41,13 @@ def fused_operands(input: Tensor, residual: Optional, mask: Optional) -> tuple[O
 
 def normalise(
     input: Tensor,
-    weight: Optional,
-    bias: Optional,
-    residual: Optional,
-    mask: Optional,
-    running_mean: Optional,
-    running_var: Optional,
-    counter: Optional,
+    weight: MaybeTensor,
+    bias: MaybeTensor,
+    residual: MaybeTensor,
+    mask: MaybeTensor,
+    running_mean: MaybeTensor,
+    running_var: MaybeTensor,
+    counter: MaybeTensor,
     training: bool,
     momentum: float | None,
     eps: float,
@@ -54,7 +56,11 @@ def normalise(
     """`batch_norm` with a module's counter. A momentum of None is the cumulative average."""
     if residual is not None or mask is not None:
         residual, mask = fused_operands(input, residual, mask)
-    tracked = running_mean is not None and running_var is not None and (running_mean.requires_grad or running_var.requires_grad)
+    tracked = (
+        running_mean is not None
+        and running_var is not None
+        and (running_mean.requires_grad or running_var.requires_grad)
+    )
     if tracked and torch.is_grad_enabled():
         raise RuntimeError("batch_norm is not differentiable with respect to running_mean and running_var")
     relu = activation is not None and is_relu(activation)

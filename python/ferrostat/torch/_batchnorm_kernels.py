@@ -16,7 +16,7 @@ from ferrostat.torch._library import DTYPES, FLOATS, PLANS, Plan, Shape, dense_s
 
 # A tensor's shape, strides, type and device.
 Meta = tuple[Shape, Shape, torch.dtype, torch.device]
-Optional = Tensor | None
+MaybeTensor = Tensor | None
 
 _c = _abi.library
 _max_sms = 0
@@ -38,7 +38,7 @@ def get_max_sms() -> int | None:
     return _max_sms or None
 
 
-def _meta(tensor: Optional) -> Meta | None:
+def _meta(tensor: MaybeTensor) -> Meta | None:
     return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
 
 
@@ -189,17 +189,17 @@ def _plan(stage: str, max_sms: int, *fields: Any) -> _Planned:
     )
 
 
-def _dense(*vectors: Optional) -> list[Any]:
+def _dense(*vectors: MaybeTensor) -> list[Any]:
     return [None if vector is None else vector.contiguous() for vector in vectors]
 
 
-def _copy_back(buffers: Sequence[Optional], copies: Sequence[Tensor]) -> None:
+def _copy_back(buffers: Sequence[MaybeTensor], copies: Sequence[Tensor]) -> None:
     for buffer, copy in zip(buffers, copies, strict=True):
         if buffer is not None and buffer is not copy:
             buffer.copy_(copy)
 
 
-def _descriptor(plan: Plan, weight: Optional, bias: Optional, mask: Optional) -> Any:
+def _descriptor(plan: Plan, weight: MaybeTensor, bias: MaybeTensor, mask: MaybeTensor) -> Any:
     desc = plan.descriptor()
     if weight is not None:
         desc.weight = weight.data_ptr()
@@ -210,7 +210,9 @@ def _descriptor(plan: Plan, weight: Optional, bias: Optional, mask: Optional) ->
     return desc
 
 
-def _set_running(desc: Any, running_mean: Optional, running_var: Optional, counter: Optional) -> None:
+def _set_running(
+    desc: Any, running_mean: MaybeTensor, running_var: MaybeTensor, counter: MaybeTensor
+) -> None:
     if running_mean is not None and running_var is not None:
         desc.running_mean = running_mean.data_ptr()
         desc.running_var = running_var.data_ptr()
@@ -218,7 +220,7 @@ def _set_running(desc: Any, running_mean: Optional, running_var: Optional, count
         desc.batches_tracked = counter.data_ptr()
 
 
-def _set_residual(desc: Any, planned: _Planned, residual: Tensor, relu: bool) -> Optional:
+def _set_residual(desc: Any, planned: _Planned, residual: Tensor, relu: bool) -> MaybeTensor:
     """Returns the ReLU's bits. Without a residual there are none: the backward has the input anyway."""
     desc.residual = residual.data_ptr()
     if not relu:
@@ -228,7 +230,7 @@ def _set_residual(desc: Any, planned: _Planned, residual: Tensor, relu: bool) ->
     return bits
 
 
-def _fake_outputs(call: Call, input: Tensor) -> tuple[Tensor, Optional]:
+def _fake_outputs(call: Call, input: Tensor) -> tuple[Tensor, MaybeTensor]:
     _check(call)
     output = input.new_empty_strided(input.shape, _result_strides(call.input))
     if not call.relu or call.residual is None:
@@ -239,18 +241,18 @@ def _fake_outputs(call: Call, input: Tensor) -> tuple[Tensor, Optional]:
 
 def forward(
     input: Tensor,
-    weight: Optional,
-    bias: Optional,
-    residual: Optional,
-    mask: Optional,
-    running_mean: Optional,
-    running_var: Optional,
-    counter: Optional,
+    weight: MaybeTensor,
+    bias: MaybeTensor,
+    residual: MaybeTensor,
+    mask: MaybeTensor,
+    running_mean: MaybeTensor,
+    running_var: MaybeTensor,
+    counter: MaybeTensor,
     training: bool,
     momentum: float | None,
     eps: float,
     relu: bool,
-) -> tuple[Tensor, Tensor, Optional]:
+) -> tuple[Tensor, Tensor, MaybeTensor]:
     """Returns the output, the means and inverse deviations, and the ReLU's bits."""
     planned = _plan(
         "forward", _max_sms, _meta(input), _meta(weight), _meta(bias), _meta(running_mean), _meta(running_var),
@@ -276,7 +278,7 @@ def forward(
     return output, saved, bits
 
 
-def fake_forward(input: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Optional]:
+def fake_forward(input: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, MaybeTensor]:
     weight, bias, residual, mask, mean, variance, counter = map(_meta, arguments[:7])
     meta: Any = _meta(input)
     call = Call(meta, weight, bias, mean, variance, counter, residual, mask, None, *arguments[7:])
@@ -296,16 +298,16 @@ def _check_internal(name: str, tensor: Tensor, input: Tensor, shape: Shape, dtyp
 def backward(
     input: Tensor,
     grad_output: Tensor,
-    weight: Optional,
-    bias: Optional,
-    mask: Optional,
+    weight: MaybeTensor,
+    bias: MaybeTensor,
+    mask: MaybeTensor,
     saved: Tensor,
-    bits: Optional,
-    records: Optional,
+    bits: MaybeTensor,
+    records: MaybeTensor,
     training: bool,
     relu: bool,
     wanted: Sequence[bool],
-) -> tuple[Optional, Optional, Optional, Optional, Optional]:
+) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor]:
     """The gradients of the input, weight, bias and residual, and this rank's record, as `wanted` says.
 
     Across ranks it runs twice: for the record and the parameters, then with all ranks' `records` for the rest.
@@ -350,8 +352,8 @@ def backward(
 
 
 def fake_backward(
-    input: Tensor, grad_output: Tensor, weight: Optional, bias: Optional, *rest: Any
-) -> tuple[Optional, ...]:
+    input: Tensor, grad_output: Tensor, weight: MaybeTensor, bias: MaybeTensor, *rest: Any
+) -> tuple[MaybeTensor, ...]:
     meta: Any = _meta(input)
     dtype, _ = _check(Call(meta, _meta(weight), _meta(bias), grad_output=_meta(grad_output)))
     wanted = rest[-1]
@@ -366,7 +368,7 @@ def _set_records(desc: Any, planned: _Planned, records: Tensor, input: Tensor) -
     return _check_internal("records", records, input, (len(records), *planned.record[0]), torch.int64)
 
 
-def statistics(input: Tensor, mask: Optional) -> Tensor:
+def statistics(input: Tensor, mask: MaybeTensor) -> Tensor:
     """This rank's record. It is typed int64, so that no collective or hook rounds it."""
     planned = _plan("statistics", _max_sms, _meta(input), None, None, None, None, None, None, _meta(mask))
     plan = planned.plan
@@ -376,20 +378,20 @@ def statistics(input: Tensor, mask: Optional) -> Tensor:
     return record
 
 
-def fake_statistics(input: Tensor, mask: Optional) -> Tensor:
+def fake_statistics(input: Tensor, mask: MaybeTensor) -> Tensor:
     return input.new_empty(1 + 2 * input.shape[1], dtype=torch.int64)
 
 
 def merge(
     input: Tensor,
-    weight: Optional,
-    bias: Optional,
-    residual: Optional,
-    mask: Optional,
+    weight: MaybeTensor,
+    bias: MaybeTensor,
+    residual: MaybeTensor,
+    mask: MaybeTensor,
     records: Tensor,
-    running_mean: Optional,
-    running_var: Optional,
-    counter: Optional,
+    running_mean: MaybeTensor,
+    running_var: MaybeTensor,
+    counter: MaybeTensor,
     momentum: float | None,
     eps: float,
 ) -> Tensor:
@@ -419,13 +421,13 @@ def fake_merge(input: Tensor, *_: Any) -> Tensor:
 
 def apply(
     input: Tensor,
-    weight: Optional,
-    bias: Optional,
-    residual: Optional,
-    mask: Optional,
+    weight: MaybeTensor,
+    bias: MaybeTensor,
+    residual: MaybeTensor,
+    mask: MaybeTensor,
     saved: Tensor,
     relu: bool,
-) -> tuple[Tensor, Optional]:
+) -> tuple[Tensor, MaybeTensor]:
     """Returns the output and the ReLU's bits."""
     weight, bias = _dense(weight, bias)
     planned = _plan(
@@ -443,13 +445,13 @@ def apply(
 
 def fake_apply(
     input: Tensor,
-    weight: Optional,
-    bias: Optional,
-    residual: Optional,
-    mask: Optional,
+    weight: MaybeTensor,
+    bias: MaybeTensor,
+    residual: MaybeTensor,
+    mask: MaybeTensor,
     saved: Tensor,
     relu: bool,
-) -> tuple[Tensor, Optional]:
+) -> tuple[Tensor, MaybeTensor]:
     meta: Any = _meta(input)
     call = Call(meta, _meta(weight), _meta(bias), residual=_meta(residual), mask=_meta(mask), relu=relu)
     return _fake_outputs(call, input)

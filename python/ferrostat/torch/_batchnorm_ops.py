@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ferrostat.torch import _batchnorm_kernels as kernels
-from ferrostat.torch._batchnorm_kernels import Optional
+from ferrostat.torch._batchnorm_kernels import MaybeTensor
 from ferrostat.torch._operator import Derivatives, batch_first, define, one_by_one
 
 Dims = Sequence[int | None]
@@ -38,7 +38,7 @@ def in_order(input: Tensor, order: list[int]) -> Tensor:
     return input.permute(order).contiguous().permute([order.index(dim) for dim in range(input.ndim)])
 
 
-def _save(ctx: Any, arguments: Sequence[Any], outputs: Sequence[Any]) -> tuple[Optional, ...]:
+def _save(ctx: Any, arguments: Sequence[Any], outputs: Sequence[Any]) -> tuple[MaybeTensor, ...]:
     input, weight, bias, _, mask, _, _, _, training, _, eps, relu = arguments
     _, saved, bits = outputs
     ctx.options = (training, relu, eps, None if bits is None else kernels.memory_order(input.stride()))
@@ -65,7 +65,7 @@ class _Composed:
         self.normalised = centred * self.scale
         if weight is not None:
             self.scale = self.scale * self.per_channel(weight)
-        self.passes: Optional = self.mask
+        self.passes: MaybeTensor = self.mask
         if bits is not None:
             # The residual's gradient under a gradient of ones is the ReLU's gate.
             constant = in_order(input.detach(), order)
@@ -97,7 +97,7 @@ class _Composed:
         return self.valid(tensor * self.scale)
 
 
-def _composed_backward(ctx: Any, gradient: Tensor) -> tuple[Optional, ...]:
+def _composed_backward(ctx: Any, gradient: Tensor) -> tuple[MaybeTensor, ...]:
     input, weight, bias, *_ = ctx.saved_tensors
     needs, composed = ctx.needs_input_grad, _Composed(ctx)
     gradient = composed.gated(gradient.to(composed.dtype))
@@ -109,7 +109,7 @@ def _composed_backward(ctx: Any, gradient: Tensor) -> tuple[Optional, ...]:
     )
 
 
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Optional, ...]:
+def _backward(ctx: Any, gradient: Tensor) -> tuple[MaybeTensor, ...]:
     if torch.is_grad_enabled() or forward_ad._current_level >= 0:
         return _composed_backward(ctx, gradient)
     input, weight, bias, mask, saved, bits = ctx.saved_tensors
@@ -120,13 +120,13 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Optional, ...]:
     if bits is not None:
         input = in_order(input, order)
     wanted = [needs[0], needs[1], needs[2], needs[3] and not shares, False]
-    found: tuple[Optional, ...]
+    found: tuple[MaybeTensor, ...]
     found = backward(input, gradient, weight, bias, mask, saved, bits, None, training, relu, wanted)
     return (*found[:3], gradient) if shares else found[:4]
 
 
 def _jvp(
-    ctx: Any, input: Optional, weight: Optional, bias: Optional, residual: Optional, *rest: Any
+    ctx: Any, input: MaybeTensor, weight: MaybeTensor, bias: MaybeTensor, residual: MaybeTensor, *rest: Any
 ) -> Tensor:
     if any(tangent is not None for tangent in rest):
         raise RuntimeError("batch_norm is not differentiable with respect to running_mean and running_var")
@@ -162,7 +162,7 @@ def _vmap_forward(info: Any, dims: Dims, *arguments: Any) -> Any:
             raise RuntimeError("Under vmap, num_batches_tracked must be batched like the running buffers")
         return one_by_one(op, size, dims, arguments)
 
-    def fold(position: int, dim: int) -> Optional:
+    def fold(position: int, dim: int) -> MaybeTensor:
         if arguments[position] is None:
             return None
         return batch_first(arguments[position], dims[position], size).movedim(0, dim).flatten(dim, dim + 1)

@@ -43,7 +43,7 @@ def _exchange(values: Tensor, indices: Tensor, counts: list[int], group: Any) ->
     parts = [
         torch.nn.functional.pad(part, padding).reshape(-1).view(torch.uint8) for part in (indices, values)
     ]
-    received = all_gather(torch.cat(parts), group).split([len(part) for part in parts], 1)
+    received = torch.split(all_gather(torch.cat(parts), group), [len(part) for part in parts], 1)
 
     def joined(part: Tensor, dtype: torch.dtype) -> Tensor:
         # The copy is aligned for its type.

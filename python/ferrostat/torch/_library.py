@@ -61,7 +61,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> S
     strides, step = [0] * len(shape), 1
     for dim in reversed(range(len(shape)) if order is None else order):
         strides[dim] = step
-        step *= torch.sym_max(shape[dim], 1)
+        step *= torch.sym_max(shape[dim], 1)  # type: ignore[no-untyped-call]
     return tuple(strides)
 
 
@@ -84,6 +84,7 @@ class Plan:
         strides: Sequence[int],
         dtype: torch.dtype,
         device: torch.device,
+        /,
         **fields: object,
     ) -> None:
         if device.type not in DEVICE_TYPES:

@@ -1,7 +1,8 @@
 """The batchnorm modules, and the swap of a model's own for them."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor, distributed, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -19,8 +20,12 @@ def _state(module: _BatchNorm) -> tuple[Any, ...]:
     if not module.track_running_stats:
         return None, None, None, True, 0.0, module.eps
     counter, momentum = module.num_batches_tracked, module.momentum
-    if momentum is None and counter is None:
-        momentum = 0.0
+    if counter is None:
+        momentum = momentum or 0.0
+    elif counter.dtype != torch.int64:
+        # `model.type(torch.FloatTensor)` casts the counter too, and the library cannot advance that.
+        counter.add_(1)
+        counter, momentum = None, 1 / float(counter) if momentum is None else momentum
     return module.running_mean, module.running_var, counter, True, momentum, module.eps
 
 
@@ -38,10 +43,9 @@ class _Fused(_BatchNorm):
         """Normalises, adds `residual` and applies the activation. See `batch_norm` for `mask`."""
         if isinstance(input, fx.Proxy):
             # torch.fx keeps only torch.nn's modules whole, and cannot trace this one's insides.
-            tracer = input.tracer
-            return tracer.create_proxy(
-                "call_module", tracer.path_of_module(self), (input, residual, mask), {}
-            )
+            tracer: Any = input.tracer
+            path = tracer.path_of_module(self)
+            return cast(Tensor, tracer.create_proxy("call_module", path, (input, residual, mask), {}))
         self._check_input_dim(input)  # type: ignore[no-untyped-call]
         return self._normalise(input, self.weight, self.bias, residual, mask, *_state(self), self.activation)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -126,7 +127,7 @@ def define(
 
     _registry.impl(name, with_autograd, "Autograd")
     for backend in ("CPU", "CUDA"):
-        _registry.impl(name, torch._disable_dynamo(kernel), backend)
+        _registry.impl(name, _disable_dynamo(kernel), backend)
     torch.library.register_fake(op, fake, lib=_registry)
     if vmap is not None:
         torch.library.register_vmap(op, vmap, lib=_registry)
@@ -160,7 +161,7 @@ def define(
 
 
 def has_tangent(tensor: torch.Tensor | None) -> bool:
-    return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
+    return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def batch_first(tensor: torch.Tensor, dim: int | None, size: int) -> torch.Tensor:
@@ -171,6 +172,8 @@ def batch_first(tensor: torch.Tensor, dim: int | None, size: int) -> torch.Tenso
 def one_by_one(op: AnyFunction, size: int, dims: Sequence[int | None], arguments: Sequence[Any]) -> Any:
     """A vmap rule for any operator that returns a tuple."""
     pairs = list(zip(arguments, dims, strict=True))
-    results = [op(*(a.select(dim, i) if isinstance(dim, int) else a for a, dim in pairs)) for i in range(size)]
+    results = [
+        op(*(a.select(dim, i) if isinstance(dim, int) else a for a, dim in pairs)) for i in range(size)
+    ]
     outputs = tuple(None if parts[0] is None else torch.stack(parts) for parts in zip(*results, strict=True))
     return outputs, tuple(None if output is None else 0 for output in outputs)

@@ -47,12 +47,12 @@ def _count(keys: Tensor, shift: int, starts: Tensor, counts: Tensor) -> Tensor:
 def select(shard: Tensor, ranks: Sequence[int], group: Any) -> Tensor:
     """The values of these ranks, counted from 0, on the CPU. Every process passes the same ranks."""
     bits = as_bits(shard.resolve_neg().reshape(-1))
-    chunks = [_keys(chunk, shard.dtype) for chunk in bits.split(_CHUNK) if len(chunk)]
+    chunks = [_keys(chunk, shard.dtype) for chunk in torch.split(bits, _CHUNK) if len(chunk)]
     # For each wanted rank: the first of the 256 bins that hold its key, and its rank among those bins' keys.
     remaining = torch.tensor(ranks, device="cpu")
     found = firsts = torch.full_like(remaining, -_BINS // 2)
     for shift in range(8 * shard.itemsize - 8, -1, -8):
-        starts, slots = firsts.unique(return_inverse=True)
+        starts, slots = torch.unique(firsts, return_inverse=True)
         starts = starts.to(shard.device)
         counts = starts.new_zeros(len(starts) * _BINS)
         chunks = [_count(chunk, shift, starts, counts) for chunk in chunks]

@@ -27,7 +27,7 @@ def integer(function: str, name: str, value: Any) -> Any:
     return operator.index(value)
 
 
-def _write(function: str, results: Sequence[Tensor], out: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def _write(function: str, results: Sequence[Tensor], out: Sequence[Tensor]) -> Any:
     """Copies the results to `out`, by PyTorch's rules for that argument."""
     if not isinstance(out, tuple | list) or len(out) != len(results):
         raise TypeError(f"{function}(): argument 'out' must be a tuple of {len(results)} tensors")
@@ -179,7 +179,10 @@ def _quantile(
         input = input.float() if input.dtype in narrow else input
         q_tensor = q_tensor.float() if q_tensor is not None and q_tensor.dtype in narrow else q_tensor
     values: Tensor = ops.quantile(input, q_tensor, scalar, dim, keepdim, interpolation, name == "nanquantile")
-    return values if out is None else _write(name, (values,), (out,))[0]
+    if out is None:
+        return values
+    _write(name, (values,), (out,))
+    return out
 
 
 def quantile(

@@ -232,7 +232,9 @@ def _vmap_quantile(
         return torch.stack([_registered.quantile(*pair, scalar, dim, *options) for pair in pairs]), 0
     keepdim, interpolation, skip_nan = options
     rows, row_dim = _batched(input, dims[0], info.batch_size, dim)
-    values = _registered.quantile(rows, q, scalar, row_dim, keepdim and dim is not None, interpolation, skip_nan)
+    values = _registered.quantile(
+        rows, q, scalar, row_dim, keepdim and dim is not None, interpolation, skip_nan
+    )
     if keepdim and dim is None:
         values = values.reshape(*values.shape, *[1] * (input.ndim - 1))
     return values, 0 if q is None else q.ndim

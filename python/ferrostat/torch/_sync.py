@@ -7,7 +7,7 @@ from torch import Tensor, distributed
 
 from ferrostat.torch import _batchnorm_ops as ops
 from ferrostat.torch._batchnorm import fused_operands, is_relu
-from ferrostat.torch._batchnorm_kernels import Optional, memory_order
+from ferrostat.torch._batchnorm_kernels import MaybeTensor, memory_order
 
 # PyTorch is retiring the second name.
 _ALL_GATHER = "all_gather_single" if hasattr(distributed, "all_gather_single") else "all_gather_into_tensor"
@@ -28,10 +28,10 @@ class _Apply(torch.autograd.Function):
     def forward(
         ctx: Any,
         input: Tensor,
-        weight: Optional,
-        bias: Optional,
-        residual: Optional,
-        mask: Optional,
+        weight: MaybeTensor,
+        bias: MaybeTensor,
+        residual: MaybeTensor,
+        mask: MaybeTensor,
         saved: Tensor,
         relu: bool,
         group: Any,
@@ -43,7 +43,7 @@ class _Apply(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Optional, ...]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[MaybeTensor, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError("SyncBatchNorm has no double backward; leave create_graph off")
         input, weight, bias, mask, saved, bits = ctx.saved_tensors
@@ -64,6 +64,8 @@ class _Apply(torch.autograd.Function):
 def normalise_across_ranks(group: Any, input: Tensor, *arguments: Any) -> Tensor:
     """`normalise` in training, with the statistics of every rank's input."""
     weight, bias, residual, mask, running_mean, running_var, counter, _, momentum, eps, activation = arguments
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError("SyncBatchNorm cannot train across ranks under vmap or torch.func")
     relu = is_relu(activation)
     residual, mask = fused_operands(input, residual, mask)
     operands = (input, weight, bias, residual, mask)
