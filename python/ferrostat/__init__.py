@@ -9,7 +9,8 @@ from pathlib import Path as _Path
 
 __all__ = ["cmake_prefix_path", "get_include", "library_path"]
 
-_PREFIX = _Path(__file__).resolve().parent
+# An editable install spreads the package over two folders, and only one has what was built.
+_PREFIX = max((_Path(folder).resolve() for folder in __path__), key=lambda folder: (folder / "lib").is_dir())
 
 
 def get_include() -> str:
