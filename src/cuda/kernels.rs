@@ -34,7 +34,44 @@ macro_rules! modules {
     };
 }
 
-modules! {}
+modules! {
+    TOPK_TINY = "topk_tiny" ["4_8" "4_16" "4_32" "4_64" "16_8" "16_16" "16_32" "16_64"];
+    TOPK_CHOOSE = "topk_choose" ["8" "16" "32" "64"];
+    TOPK_CHUNKS = "topk_chunks" [
+        "along_8" "along_16" "along_32" "along_64" "across_8" "across_16" "across_32" "across_64"
+    ];
+    TOPK_FILTER = "topk_filter" [
+        "count_8" "count_16" "count_32" "count_64" "write_8" "write_16" "write_32" "write_64"
+    ];
+    TOPK_SORT = "topk_sort" [
+        "tiles_8" "tiles_16" "tiles_32" "tiles_64" "merge_8" "merge_16" "merge_32" "merge_64"
+    ];
+    SELECT_NETWORK = "select_network" [
+        "8_any8" "8_any16" "8_any32" "8_any64" "16_any8" "16_any16" "16_any32" "16_any64"
+        "32_any8" "32_any16" "32_any32" "32_any64" "64_any8" "64_any16" "64_any32"
+        "16_median6" "16_median10" "16_median16" "16_median20" "16_median26" "16_median32" "16_median50"
+        "32_median6" "32_median10" "32_median16" "32_median20" "32_median26" "32_median32" "32_median50"
+    ];
+    SELECT_HISTOGRAM = "select_histogram" ["8" "16" "32" "64"];
+    SELECT_BRACKET = "select_bracket" ["8" "16" "32" "64"];
+    SELECT_BRACKETS = "select_brackets" ["8" "16" "32" "64"];
+    BATCHNORM_FORWARD = "batchnorm_forward" ["f16" "f16_fused" "bf16" "bf16_fused" "f32" "f32_fused"];
+    BATCHNORM_BACKWARD = "batchnorm_backward" ["f16" "f16_fused" "bf16" "bf16_fused" "f32" "f32_fused"];
+    BATCHNORM_REDUCE = "batchnorm_reduce" [
+        "forward_f16" "forward_f16_strided" "backward_f16" "backward_f16_strided"
+        "forward_bf16" "forward_bf16_strided" "backward_bf16" "backward_bf16_strided"
+        "forward_f32" "forward_f32_strided" "backward_f32" "backward_f32_strided"
+        "forward_f64" "forward_f64_strided" "backward_f64" "backward_f64_strided"
+    ];
+    BATCHNORM_APPLY = "batchnorm_apply" [
+        "forward_f16" "forward_f16_strided" "backward_f16" "backward_f16_strided"
+        "forward_bf16" "forward_bf16_strided" "backward_bf16" "backward_bf16_strided"
+        "forward_f32" "forward_f32_strided" "backward_f32" "backward_f32_strided"
+        "forward_f64" "forward_f64_strided" "backward_f64" "backward_f64_strided"
+    ];
+    BATCHNORM_CONCLUDE = "batchnorm_conclude" ["forward" "backward" "backward_f64"];
+    BATCHNORM_BITS = "batchnorm_bits" ["f16" "bf16" "f32" "f64"];
+}
 
 #[derive(Clone, Copy)]
 pub struct Kernel {
@@ -43,9 +80,12 @@ pub struct Kernel {
 }
 
 impl Module {
-    pub fn variant(&'static self, variant: &str) -> Kernel {
-        let found = self.variants.iter().find(|(known, _)| *known == variant);
-        Kernel { module: self, name: found.unwrap_or_else(|| panic!("{:?} has no {variant}", self.name)).1 }
+    /// The kernel whose variant is these pieces, joined.
+    pub fn variant(&'static self, pieces: &[&str]) -> Kernel {
+        let rest =
+            |known: &'static str| pieces.iter().try_fold(known, |rest, piece| rest.strip_prefix(piece));
+        let found = self.variants.iter().find(|(known, _)| rest(known) == Some(""));
+        Kernel { module: self, name: found.unwrap_or_else(|| panic!("{:?} has no {pieces:?}", self.name)).1 }
     }
 }
 

@@ -25,6 +25,8 @@ fn is_set(variable: &str) -> bool {
 }
 
 static ALWAYS_PORTABLE: Lazy<bool> = Lazy::new(|| is_set("FERROSTAT_PORTABLE"));
+/// Makes every sampled bracket miss, so that tests reach the fallback.
+static FORCE_FALLBACK: Lazy<bool> = Lazy::new(|| is_set("FERROSTAT_FORCE_FALLBACK"));
 
 pub fn portable_plan(problem: &Problem, workspace: usize) -> Vec<Launch> {
     plan::plan(problem, &Gpu::PORTABLE, workspace)

@@ -1,1 +1,6 @@
 //! The kernels' parameter structs. The build hands each file to the kernels as `params/<file>.h`.
+
+pub mod batchnorm;
+pub mod common;
+pub mod select;
+pub mod topk;

@@ -1,7 +1,19 @@
 //! Pure functions from a problem and a GPU's traits to launches.
 
+mod batchnorm;
+mod bracket;
+mod rows;
+mod select;
+mod topk;
+
 use super::kernels::Kernel;
 use crate::problem::Problem;
+use bytemuck::Pod;
+
+/// Every kernel loops over its work, so a grid need be no larger.
+const MAX_BLOCKS: u64 = 1 << 30;
+/// A cache line.
+const ALIGNMENT: u64 = 128;
 
 /// What a plan may know of a GPU.
 #[derive(Clone, Copy, Debug)]
@@ -38,10 +50,69 @@ pub struct Launch {
     pub parameters: Vec<u8>,
 }
 
-pub fn workspace_size(_problem: &Problem) -> u64 {
-    0
+impl Launch {
+    fn new(kernel: Kernel, blocks: u64, threads: u32, parameters: &impl Pod) -> Self {
+        Self {
+            kernel,
+            blocks: blocks.clamp(1, MAX_BLOCKS) as u32,
+            threads,
+            shared_bytes: 0,
+            schedule: Schedule::Plain,
+            parameters: bytemuck::bytes_of(parameters).to_vec(),
+        }
+    }
+
+    fn shared(self, bytes: u32) -> Self {
+        Self { shared_bytes: bytes, ..self }
+    }
+
+    fn cooperative(self, cooperative: bool) -> Self {
+        Self { schedule: if cooperative { Schedule::Cooperative } else { Schedule::Plain }, ..self }
+    }
 }
 
-pub fn plan(_problem: &Problem, _gpu: &Gpu, _workspace: usize) -> Vec<Launch> {
-    Vec::new()
+/// Hands out aligned pieces of the workspace. One that starts at 0 measures a layout.
+struct Arena {
+    next: u64,
+}
+
+impl Arena {
+    fn take(&mut self, bytes: u64) -> u64 {
+        let start = self.next.next_multiple_of(ALIGNMENT);
+        self.next = start + bytes;
+        start
+    }
+
+    /// The size of a workspace, at any alignment, in which `layout` fits.
+    fn measure<T>(layout: impl FnOnce(&mut Self) -> T) -> u64 {
+        let mut arena = Self { next: 0 };
+        layout(&mut arena);
+        if arena.next == 0 { 0 } else { arena.next + ALIGNMENT - 1 }
+    }
+}
+
+pub fn knob(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}
+
+/// Enough for the plan of any GPU.
+pub fn workspace_size(problem: &Problem) -> u64 {
+    match problem {
+        Problem::BatchNorm(problem) => Arena::measure(|arena| batchnorm::Workspace::new(problem, arena)),
+        Problem::Select(problem) => select::workspace_size(problem),
+        Problem::TopK(problem) => topk::workspace_size(problem),
+    }
+}
+
+pub fn plan(problem: &Problem, gpu: &Gpu, workspace: usize) -> Vec<Launch> {
+    let arena = &mut Arena { next: workspace as u64 };
+    let mut launches = match problem {
+        Problem::BatchNorm(problem) => batchnorm::plan(problem, gpu, arena),
+        Problem::Select(problem) => select::plan(problem, gpu, arena),
+        Problem::TopK(problem) => topk::plan(problem, gpu, arena),
+    };
+    for launch in launches.iter_mut().skip(1).filter(|launch| launch.schedule == Schedule::Plain) {
+        launch.schedule = if gpu.early_launch { Schedule::Early } else { Schedule::Plain };
+    }
+    launches
 }

@@ -1,0 +1,127 @@
+// The work that is done once for each channel: from sums to statistics, running buffers and coefficients.
+#pragma once
+
+#include "batchnorm/moments.cuh"
+
+DEVICE u32 real_size(u32 type) { return type == REAL_F64 ? 8 : type == REAL_F32 ? 4 : 2; }
+
+DEVICE double load_real(u64 array, u32 type, u32 i, double absent = 0) {
+  if (!array) return absent;
+  if (type == REAL_F32) return global<const float>(array)[i];
+  if (type == REAL_F64) return global<const double>(array)[i];
+  return type == REAL_F16 ? float(global<const __half>(array)[i])
+                          : float(global<const __nv_bfloat16>(array)[i]);
+}
+
+DEVICE void store_real(u64 array, u32 type, u32 i, double value) {
+  if (!array) return;
+  switch (type) {
+    case REAL_F16: global<__half>(array)[i] = float(value); break;
+    case REAL_BF16: global<__nv_bfloat16>(array)[i] = float(value); break;
+    case REAL_F32: global<float>(array)[i] = value; break;
+    default: global<double>(array)[i] = value;
+  }
+}
+
+DEVICE void advance_counter(const NormParams& p) {
+  if (p.advances && blockIdx.x == 0 && threadIdx.x == 0) atomic_add(global<u64>(p.batches_tracked), 1);
+}
+
+struct Statistics {
+  double mean, inverse_deviation;
+
+  static DEVICE Statistics of(const NormParams& p, double mean, double variance) {
+    return {mean, variance + p.eps == 0 ? 0 : rsqrt(variance + p.eps)};
+  }
+
+  static DEVICE Statistics of_batch(const NormParams& p, const Moments& m) {
+    return of(p, m.mean(), m.count == 0 ? 0 : m.deviations() / m.count);
+  }
+
+  static DEVICE Statistics running(const NormParams& p, u32 c) {
+    return of(p, load_real(p.running_mean, p.running_type, c), load_real(p.running_var, p.running_type, c));
+  }
+
+  static DEVICE Statistics saved(const NormParams& p, u32 c) {
+    return {global<const double>(p.saved)[c], global<const double>(p.saved)[p.channels + c]};
+  }
+
+  DEVICE void save(const NormParams& p, u32 c) const {
+    store_real(p.saved, REAL_F64, c, mean);
+    store_real(p.saved, REAL_F64, p.channels + c, inverse_deviation);
+  }
+};
+
+// One rank's record, as the header lays it out.
+struct Record {
+  i64* count;
+  double *first, *second;
+
+  DEVICE Record(const NormParams& p, u64 records, u32 rank)
+      : count(global<i64>(records) + rank * (1 + 2 * u64{p.channels})),
+        first(reinterpret_cast<double*>(count + 1)),
+        second(first + p.channels) {}
+
+  DEVICE void write(u32 c, double positions, double a, double b) const {
+    if (c == 0) *count = positions;
+    first[c] = a;
+    second[c] = b;
+  }
+};
+
+// Forward: output = (x - mean) * scale + shift, where `shift` makes up for the rounding of `mean`.
+// Backward: grad_input = gradient * scale + (x - mean) * slope + offset.
+template <class Real>
+struct Coefficients {
+  Real mean, scale, shift, slope, offset;
+
+  // The backward pass calls this too, so that it finds ReLU's corner exactly where the forward pass did.
+  static DEVICE Coefficients forward(const NormParams& p, u32 c, const Statistics& s) {
+    const double weight = load_real(p.weight, p.parameter_type, c, 1);
+    const double bias = load_real(p.bias, p.parameter_type, c);
+    const double scale = __dmul_rn(s.inverse_deviation, weight);
+    const Real mean = s.mean;
+    return {mean, Real(scale), Real(fma(__dsub_rn(mean, s.mean), scale, bias))};
+  }
+
+  static DEVICE Coefficients backward(const NormParams& p, u32 c, const Statistics& s, const Moments& m) {
+    Coefficients k = forward(p, c, s);
+    if (p.training && m.count > 0) {
+      const double share = k.scale / m.count;
+      const double slope = -m.squares * s.inverse_deviation * s.inverse_deviation * share;
+      k.slope = slope;
+      k.offset = (k.mean - s.mean) * slope - m.sum * share;
+    }
+    return k;
+  }
+};
+
+// Writes whatever a channel's forward sums lead to.
+DEVICE void conclude_forward(const NormParams& p, u32 c, const Moments& m, const Statistics& s) {
+  if (p.record_out) Record(p, p.record_out, 0).write(c, m.count, s.mean, m.deviations());
+  s.save(p, c);
+  if (!p.running_mean || m.count == 0) return;
+  // A cumulative average's counter advances in a launch of its own, after this one.
+  const double momentum = p.cumulative ? 1 / double(*global<const i64>(p.batches_tracked) + 1) : p.momentum;
+  const double mean = load_real(p.running_mean, p.running_type, c);
+  const double variance = load_real(p.running_var, p.running_type, c);
+  store_real(p.running_mean, p.running_type, c, (1 - momentum) * mean + momentum * s.mean);
+  if (m.count == 1) return;
+  const double unbiased = m.deviations() / (m.count - 1);
+  store_real(p.running_var, p.running_type, c, (1 - momentum) * variance + momentum * unbiased);
+}
+
+// Writes whatever a channel's backward sums lead to.
+DEVICE void conclude_backward(const NormParams& p, u32 c, const Moments& m, const Statistics& s) {
+  if (p.record_out) Record(p, p.record_out, 0).write(c, m.count, m.sum, m.squares);
+  store_real(p.grad_weight, p.parameter_type, c, m.count == 0 ? 0 : m.squares * s.inverse_deviation);
+  store_real(p.grad_bias, p.parameter_type, c, m.sum);
+}
+
+// The threads sum gradient * (x - the rounded mean). This makes it the exact mean.
+template <class Real>
+DEVICE Moments about_exact_mean(Moments m, const Statistics& s) {
+  const double rounding = Real(s.mean) - s.mean;
+  if (rounding != 0) m.squares += rounding * m.sum;
+  return m;
+}

@@ -1,0 +1,73 @@
+// How the blocks of a cooperative launch add up their sums without a grid barrier. A slot starts out blank,
+// one block fills it, and its readers poll it. Each word shows by itself whether it has arrived, so the
+// exchange needs no fence, and a hop costs one write and one read of L2.
+#pragma once
+
+#include "batchnorm/tile.cuh"
+
+class Exchange {
+ public:
+  DEVICE Exchange(const NormParams& p, const Share& share)
+      : share(share),
+        parts(p.tiling.parts),
+        slots(p.slots + u64{share.first_channel} * (parts + 1) * SLOT_BYTES) {}
+
+  // Blanks every slot. A grid barrier must follow before the first one is filled.
+  static DEVICE void clear(const NormParams& p) {
+    const u64 halves = u64{p.channels} * (p.tiling.parts + 1) * 2;
+    for (u64 i = blockIdx.x * NORM_THREADS + threadIdx.x; i < halves; i += gridDim.x * NORM_THREADS) {
+      store(p.slots + i * 16, BLANK, BLANK);
+    }
+  }
+
+  DEVICE void offer(u32 channel, const Moments& sums) const { fill(slot(channel, share.part), sums); }
+
+  // Calls emit(channel, total) for each channel of the slice, with the same totals in every block.
+  template <class Emit>
+  DEVICE void collect(Emit emit) const {
+    // Where reading every slot would take too long, each block adds up a few channels for all.
+    const bool relay = share.channels * parts > 2 * NORM_THREADS;
+    if (relay) {
+      const u32 mine = share.part < share.channels ? ceil_div(share.channels - share.part, parts) : 0;
+      merge_channels(
+          mine, parts, [&](u32 i, u32 part) { return await(slot(share.part + i * parts, part)); },
+          [&](u32 i, const Moments& total) { fill(slot(share.part + i * parts, parts), total); });
+      __syncthreads();
+    }
+    const auto fetch = [&](u32 channel, u32 part) { return await(slot(channel, relay ? parts : part)); };
+    merge_channels(share.channels, relay ? 1 : parts, fetch, emit);
+  }
+
+ private:
+  // A NaN, which `fill` never writes.
+  static constexpr u64 BLANK = ~u64{0};
+  const Share& share;
+  const u32 parts;
+  const u64 slots;
+
+  DEVICE u64 slot(u32 channel, u32 part) const { return slots + (channel * (parts + 1) + part) * SLOT_BYTES; }
+
+  static DEVICE void store(u64 address, u64 a, u64 b) {
+    asm volatile("st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};" ::"l"(address), "l"(a), "l"(b) : "memory");
+  }
+
+  static DEVICE void load(u64 address, u64& a, u64& b) {
+    asm volatile("ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2];" : "=l"(a), "=l"(b) : "l"(address) : "memory");
+  }
+
+  static DEVICE void fill(u64 slot, const Moments& m) {
+    const auto word = [](double x) { return lesser(bit_cast<u64>(x), BLANK - 1); };
+    store(slot, word(m.count), word(m.shift));
+    store(slot + 16, word(m.sum), word(m.squares));
+  }
+
+  static DEVICE Moments await(u64 slot) {
+    u64 words[4];
+    do {
+      load(slot, words[0], words[1]);
+      load(slot + 16, words[2], words[3]);
+    } while (words[0] == BLANK || words[1] == BLANK || words[2] == BLANK || words[3] == BLANK);
+    return {bit_cast<double>(words[0]), bit_cast<double>(words[1]), bit_cast<double>(words[2]),
+            bit_cast<double>(words[3])};
+  }
+};

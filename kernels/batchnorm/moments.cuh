@@ -1,0 +1,63 @@
+// Sums about a shift, and how a block merges them for many channels at once, always in the same order.
+#pragma once
+
+#include "common/device.cuh"
+#include "params/batchnorm.h"
+
+// Forward: the sums of (x - shift) and of its square. The shift is one of the values, which bounds the
+// cancellation and makes a constant channel exact. Backward: the shift is 0, and the sums are of the gradient
+// and of gradient * (x - mean).
+struct alignas(16) Moments {
+  double count, shift, sum, squares;
+
+  DEVICE void add(const Moments& other) {
+    if (count == 0) shift = other.shift;
+    const double apart = other.count == 0 ? 0 : other.shift - shift;
+    const double moved = other.sum + other.count * apart;
+    squares += apart == 0 ? other.squares : other.squares + apart * (other.sum + moved);
+    sum += moved;
+    count += other.count;
+  }
+
+  DEVICE double mean() const { return count == 0 ? 0 : shift + sum / count; }
+
+  // The sum of squared deviations from the mean. A NaN stays one.
+  DEVICE double deviations() const {
+    const double result = count == 0 ? 0 : squares - sum * (sum / count);
+    return result < 0 ? 0 : result;
+  }
+
+  // Leaves the total of each `lanes` neighbours in the first of them.
+  DEVICE void add_lanes(u32 lanes) {
+    for (u32 distance = 1; distance < lanes; distance *= 2) {
+      const auto down = [=](double x) { return __shfl_down_sync(ALL_LANES, x, distance); };
+      add({down(count), down(shift), down(sum), down(squares)});
+    }
+  }
+};
+static_assert(sizeof(Moments) == SLOT_BYTES);
+
+// For each of `channels`, adds up fetch(channel, 0..entries) and calls emit(channel, total) in one thread.
+// All threads of the block call it, with a barrier between two calls.
+template <class Fetch, class Emit>
+DEVICE void merge_channels(u32 channels, u32 entries, Fetch fetch, Emit emit) {
+  __shared__ Moments of_warp[NORM_THREADS / 32];
+  u32 log_crew = 0;
+  while (u64{channels} << log_crew + 1 <= NORM_THREADS && 1u << log_crew < entries) log_crew++;
+  const u32 crew = 1 << log_crew, member = threadIdx.x & crew - 1;
+  for (u32 first = 0; first < channels; first += NORM_THREADS >> log_crew) {
+    const u32 channel = first + (threadIdx.x >> log_crew);
+    Moments total{};
+    if (channel < channels) {
+      for (u32 entry = member; entry < entries; entry += crew) total.add(fetch(channel, entry));
+    }
+    total.add_lanes(lesser(crew, 32u));
+    if (crew > 32) {
+      if (lane_id() == 0) of_warp[warp_id()] = total;
+      __syncthreads();
+      total = member < crew / 32 ? of_warp[warp_id() + member] : Moments{};
+      total.add_lanes(crew / 32);
+    }
+    if (member == 0 && channel < channels) emit(channel, total);
+  }
+}

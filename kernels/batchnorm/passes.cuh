@@ -1,0 +1,115 @@
+// Batchnorm as separate passes, with plain launches: one reads the tensors for their sums, and one reads them
+// again to write the result. They serve the stages, eval, any strides, masks and the portable plan.
+#pragma once
+
+#include "batchnorm/lanes.cuh"
+
+template <class T, template <class> class Place, bool BACKWARD>
+struct Pass {
+  using At = Place<T>;
+  using State = Lanes<T, At::LANES, BACKWARD, true>;
+  static constexpr int ITEMS = PASS_PACKETS;
+
+  At at[ITEMS];
+  typename State::Item items[ITEMS];
+  bool live[ITEMS];
+
+  DEVICE void load(const NormParams& p, const Share& share, u32 group, bool has_work, bool applying) {
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) {
+      const auto packet = share.packet<ITEMS, typename At::Index>(p, group, i);
+      live[i] = has_work && packet < p.tiling.packets;
+      at[i] = At(p, share, packet);
+      if (live[i]) items[i] = State::load(p, at[i], applying);
+    }
+  }
+
+  // Neighbouring blocks take neighbouring slices, which lie side by side in memory.
+  template <class Body>
+  static DEVICE void for_each_share(const NormParams& p, Body body) {
+    for (u32 work = blockIdx.x; work < p.tiling.slices * p.tiling.parts; work += gridDim.x) {
+      const Share share(p, work % p.tiling.slices, work / p.tiling.slices);
+      body(share, share.has_work<At::LANES>(p));
+      __syncthreads();
+    }
+  }
+
+  // Leaves each block's sums in its slots, or, where a block has a slice to itself, concludes the channels.
+  DEVICE void reduce(const NormParams& p) {
+    __shared__ typename State::Scratch scratch;
+    follow_previous_launch();
+    advance_counter(p);
+    for_each_share(p, [&](const Share& share, bool has_work) {
+      State state;
+      state.begin_sums(p, share, scratch);
+      for (u32 group = 0; group < p.tiling.groups; group++) {
+        load(p, share, group, has_work, false);
+#pragma unroll
+        for (int i = 0; i < ITEMS; i++) {
+          if (live[i]) state.accumulate(p, items[i], i == 0 || At::LANES == 1);
+        }
+      }
+      state.merge_block(p, share, scratch, [&](u32 c, const Moments& total) {
+        const u32 channel = share.first_channel + c;
+        if (p.tiling.parts == 1) {
+          State::finish(p, channel, total, true);
+        } else {
+          global<Moments>(p.slots)[u64{channel} * p.tiling.parts + share.part] = total;
+        }
+      });
+    });
+  }
+
+  static DEVICE typename State::Channel coefficients(const NormParams& p, u32 channel, bool saves) {
+    if (BACKWARD) {
+      Moments total{};
+      for (u32 rank = 0; rank < p.ranks; rank++) {
+        const Record record(p, p.records_in, rank);
+        total.add({double(*record.count), 0, record.first[channel], record.second[channel]});
+      }
+      return State::Channel::backward(p, channel, Statistics::saved(p, channel), total);
+    }
+    const bool from_running = !p.training && p.running_mean;
+    const Statistics statistics =
+        from_running ? Statistics::running(p, channel) : Statistics::saved(p, channel);
+    const auto result = State::Channel::forward(p, channel, statistics);
+    if (from_running && saves) statistics.save(p, channel);
+    return result;
+  }
+
+  DEVICE void apply(const NormParams& p) {
+    __shared__ typename State::Scratch scratch;
+    follow_previous_launch();
+    for_each_share(p, [&](const Share& share, bool has_work) {
+      // The first loads hide the wait for the coefficients.
+      load(p, share, 0, has_work, true);
+      for (u32 c = threadIdx.x; c < share.channels; c += NORM_THREADS) {
+        scratch.channels[c] = coefficients(p, share.first_channel + c, share.part == 0);
+      }
+      __syncthreads();
+      State state;
+      state.adopt(p, scratch);
+      for (u32 group = 1;; group++) {
+#pragma unroll
+        for (int i = 0; i < ITEMS; i++) {
+          if (live[i]) state.apply(p, at[i], items[i]);
+        }
+        if (group >= p.tiling.groups) break;
+        load(p, share, group, has_work, true);
+      }
+      state.apply_tail(p, share);
+    });
+  }
+};
+
+#define PASS_KERNEL(pass, name, ...)                            \
+  extern "C" __global__ void __launch_bounds__(NORM_THREADS, 2) \
+      batchnorm_##pass##_##name(PARAMS NormParams p) {          \
+    Pass<__VA_ARGS__>().pass(p);                                \
+  }
+
+#define PASS_KERNELS(pass, type, T)                                   \
+  PASS_KERNEL(pass, forward_##type, T, DensePlace, false)             \
+  PASS_KERNEL(pass, backward_##type, T, DensePlace, true)             \
+  PASS_KERNEL(pass, forward_##type##_strided, T, StridedPlace, false) \
+  PASS_KERNEL(pass, backward_##type##_strided, T, StridedPlace, true)

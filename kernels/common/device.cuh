@@ -1,0 +1,175 @@
+// Small things that every kernel uses: integer helpers, the order of launches, and asynchronous copies.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "params/common.h"
+
+#define DEVICE __device__ __forceinline__
+#define PARAMS const __grid_constant__
+
+using u8 = uint8_t;
+using u16 = uint16_t;
+using u32 = uint32_t;
+using u64 = uint64_t;
+using i64 = int64_t;
+
+constexpr u32 ALL_LANES = 0xffffffffu;
+
+extern __shared__ uint4 dynamic_shared[];
+
+DEVICE u32 lane_id() { return threadIdx.x % 32; }
+DEVICE u32 warp_id() { return threadIdx.x / 32; }
+
+template <class T>
+DEVICE T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+DEVICE T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+DEVICE T ceil_div(T a, u32 b) {
+  return (a + b - 1) / b;
+}
+
+template <class To, class From>
+DEVICE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// A pointer from an address in the parameters, known to the compiler as global memory.
+template <class T>
+DEVICE T* global(u64 address) {
+  // __cvta_global_to_generic would do, but can send nvcc 13.0's optimiser into an endless loop.
+  T* pointer = reinterpret_cast<T*>(address);
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+template <class T>
+struct Division {
+  T quotient, remainder;
+};
+
+// The product's estimate of the quotient is at most one too low. With u32, the divisor must fit one too.
+template <class T>
+DEVICE Division<T> divide(T x, const Divisor& by) {
+  const T value = by.value;
+  const T quotient = sizeof(T) == 4 ? __umulhi(x, by.inverse >> 32) : __umul64hi(x, by.inverse);
+  const T remainder = x - quotient * value;
+  return remainder >= value ? Division<T>{quotient + 1, remainder - value} : Division<T>{quotient, remainder};
+}
+
+// Bits needed to write x.
+DEVICE u32 bit_width(u32 x) { return 32 - __clz(x); }
+DEVICE u32 bit_width(u64 x) { return 64 - __clzll(x); }
+
+// Removes the lowest set bit, and returns its place.
+DEVICE u32 pop_bit(u32& mask) {
+  const u32 place = __ffs(mask) - 1;
+  mask &= mask - 1;
+  return place;
+}
+
+DEVICE u32 pop_bit(u64& mask) {
+  const u32 place = __ffsll(mask) - 1;
+  mask &= mask - 1;
+  return place;
+}
+
+DEVICE u32 count_bits(u32 mask) { return __popc(mask); }
+DEVICE u32 count_bits(u64 mask) { return __popcll(mask); }
+
+DEVICE u64 atomic_add(u64* to, u64 x) { return atomicAdd(reinterpret_cast<unsigned long long*>(to), x); }
+DEVICE void atomic_max(u64* to, u64 x) { atomicMax(reinterpret_cast<unsigned long long*>(to), x); }
+
+// Every kernel that may be launched early, or precede one that is, starts with this. It waits until the
+// previous launch has finished, and lets the next one get ready.
+DEVICE void follow_previous_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// With ONCE, the caches drop the line first.
+template <bool ONCE = false>
+DEVICE uint4 load_packet(u64 address) {
+  uint4 r;
+  if (ONCE) {
+    asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
+                 : "l"(address)
+                 : "memory");
+  } else {
+    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
+                 : "l"(address)
+                 : "memory");
+  }
+  return r;
+}
+
+DEVICE void prefetch_l2(u64 address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// What L2 should do with a line: drop it first if it will not be read again.
+DEVICE u64 cache_policy(bool read_again) {
+  u64 normal = 0, first = 0;
+#if __CUDA_ARCH__ >= 800
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+#endif
+  return read_again ? normal : first;
+}
+
+// Starts a copy of 16 bytes to shared memory. The same thread may read them after await_copies.
+DEVICE void copy_async(uint4* to, u64 from, u64 policy) {
+#if __CUDA_ARCH__ >= 800
+  const u32 shared = __cvta_generic_to_shared(to);
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared), "l"(from),
+               "l"(policy)
+               : "memory");
+#else
+  *to = *global<const uint4>(from);
+#endif
+}
+
+// Closes a batch of copies.
+DEVICE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all batches but the newest PENDING.
+template <int PENDING>
+DEVICE void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
+// The instruction takes only a constant, so this may wait for more than it was asked to.
+DEVICE void await_copies(u32 pending) {
+  if (pending >= 10) {
+    await_copies<10>();
+  } else if (pending >= 5) {
+    await_copies<5>();
+  } else if (pending >= 2) {
+    await_copies<2>();
+  } else if (pending == 1) {
+    await_copies<1>();
+  } else {
+    await_copies<0>();
+  }
+}

@@ -1,0 +1,117 @@
+// A group is the threads that work on one row: a warp or a whole block, or with NAMED, some warps of a block.
+#pragma once
+
+#include "common/device.cuh"
+
+template <class T>
+DEVICE T warp_min(T x) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == 4) return __reduce_min_sync(ALL_LANES, x);
+#endif
+#pragma unroll
+  for (int distance = 16; distance; distance /= 2) x = lesser(x, __shfl_xor_sync(ALL_LANES, x, distance));
+  return x;
+}
+
+template <class T>
+DEVICE T warp_sum(T x) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == 4) return __reduce_add_sync(ALL_LANES, x);
+#endif
+#pragma unroll
+  for (int distance = 16; distance; distance /= 2) x += __shfl_xor_sync(ALL_LANES, x, distance);
+  return x;
+}
+
+// The sum over the lanes before this one.
+template <class T>
+DEVICE T warp_sum_before(T x) {
+  T sum = x;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const T other = __shfl_up_sync(ALL_LANES, sum, distance);
+    if (lane_id() >= distance) sum += other;
+  }
+  return sum - x;
+}
+
+template <class Key>
+struct Range {
+  Key low, high;
+};
+
+template <bool NAMED = false>
+struct Group {
+  // A power of two, from 32.
+  u32 size;
+  // SCRATCH_WARP_BYTES for each warp.
+  u64* mail;
+
+  DEVICE u32 rank() const { return threadIdx.x & size - 1; }
+  DEVICE u32 warps() const { return size / 32; }
+
+  DEVICE void sync() const {
+    if (size == 32) {
+      __syncwarp();
+    } else if (NAMED) {
+      asm volatile("bar.sync %0, %1;" ::"r"(1 + (threadIdx.x >> bit_width(size - 1))), "r"(size) : "memory");
+    } else {
+      __syncthreads();
+    }
+  }
+
+  // The least `low` and the greatest `high`. Like the other collectives, it is also a barrier.
+  template <class Key>
+  DEVICE Range<Key> enclose(Key low, Key high) const {
+    Key ends[2] = {warp_min(low), warp_min(Key(~high))};
+    if (size > 32) {
+      share(ends, ~Key{0});
+      ends[0] = warp_min(ends[0]);
+      ends[1] = warp_min(ends[1]);
+    }
+    sync();
+    return {ends[0], ~ends[1]};
+  }
+
+  template <class Key>
+  DEVICE Key least(Key x) const {
+    return enclose(x, Key{0}).low;
+  }
+
+  template <class T>
+  DEVICE T sum(T x) const {
+    T total[1] = {warp_sum(x)};
+    if (size > 32) {
+      share(total, T{0});
+      total[0] = warp_sum(total[0]);
+    }
+    sync();
+    return total[0];
+  }
+
+  // The sum over the threads before this one. A barrier must come before the next collective.
+  DEVICE u32 sum_before(u32 x, u32* total = nullptr) const {
+    u32 before = warp_sum_before(x), of_warp[1] = {__shfl_sync(ALL_LANES, before + x, 31)};
+    if (size > 32) {
+      share(of_warp, 0u);
+      before += warp_sum(lane_id() < rank() / 32 ? of_warp[0] : 0);
+      if (total) of_warp[0] = warp_sum(of_warp[0]);
+    }
+    if (total) *total = of_warp[0];
+    return before;
+  }
+
+ private:
+  // Lane i gets warp i's values, or `absent`.
+  template <class T, int N>
+  DEVICE void share(T (&values)[N], T absent) const {
+    T* boxes = reinterpret_cast<T*>(mail);
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+      if (lane_id() == 0) boxes[rank() / 32 * N + i] = values[i];
+    }
+    sync();
+#pragma unroll
+    for (int i = 0; i < N; i++) values[i] = lane_id() < warps() ? boxes[lane_id() * N + i] : absent;
+  }
+};

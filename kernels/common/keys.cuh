@@ -1,0 +1,156 @@
+// Keys: unsigned integers that sort as the values should, with one key for every NaN and one for both zeros.
+// Type and direction are run-time masks, so a kernel is compiled once for each width.
+#pragma once
+
+#include "common/device.cuh"
+
+template <class Bits>
+struct Keys {
+  using Key = std::conditional_t<sizeof(Bits) == 8, u64, u32>;
+  static constexpr u32 WIDTH = 8 * sizeof(Bits), LANES = 16 / sizeof(Bits);
+  // The last key. In ascending order it is NaN's. It also pads a row, which is safe because it comes last.
+  static constexpr Key LAST = Bits(~Bits{0});
+
+  static DEVICE Key lane(const uint4& packet, int i) {
+    if constexpr (WIDTH == 64) {
+      return i ? u64{packet.w} << 32 | packet.z : u64{packet.y} << 32 | packet.x;
+    } else {
+      const int at = i * WIDTH / 32;
+      return Bits((at == 0   ? packet.x
+                   : at == 1 ? packet.y
+                   : at == 2 ? packet.z
+                             : packet.w) >>
+                  i * WIDTH % 32);
+    }
+  }
+
+  // The lanes must be empty.
+  static DEVICE void set_lane(uint4& packet, int i, Key bits) {
+    const int at = i * WIDTH / 32;
+    (at == 0 ? packet.x : at == 1 ? packet.y : at == 2 ? packet.z : packet.w) |= u32(bits) << i * WIDTH % 32;
+    if constexpr (WIDTH == 64) (i ? packet.w : packet.y) |= bits >> 32;
+  }
+
+  // Turns values into keys. Each Key holds as many lanes as fit.
+  template <int N>
+  static DEVICE void convert_words(const Order& order, Key (&words)[N]) {
+    const auto each = [&](auto change) {
+#pragma unroll
+      for (int i = 0; i < N; i++) words[i] = change(words[i]);
+    };
+    // Adding zero turns -0 into +0, and up to 32 bits it turns every NaN into the greatest positive pattern.
+    if (WIDTH == 32 && order.kind == KIND_F32) {
+      each([](u32 w) { return __float_as_uint(__fadd_rn(__uint_as_float(w), 0.0f)); });
+    } else if (WIDTH == 16 && order.kind == KIND_BF16) {
+      each([](u32 w) {
+        return bit_cast<u32>(__hadd2(bit_cast<__nv_bfloat162>(w), bit_cast<__nv_bfloat162>(0u)));
+      });
+    } else if (WIDTH == 16 && order.kind == KIND_F16) {
+      each([](u32 w) { return bit_cast<u32>(__hadd2(bit_cast<__half2>(w), bit_cast<__half2>(0u))); });
+    } else if (WIDTH == 64 && order.kind == KIND_F64) {
+      each([](u64 w) { return w << 1 > 0xffeull << 52 ? ~u64{0} >> 1 : w << 1 ? w : 0; });
+    } else if (order.kind == KIND_ABSOLUTE_INTEGER) {
+      // No lane carries into the next: a negative lane's inverse has its top bit clear.
+      each([](Key w) { return (w ^ signs(w)) + (signs(w) & ~Key{0} / LAST); });
+    }
+    each([&](Key w) { return w ^ (signs(w) & Key(order.if_negative)) ^ Key(order.always); });
+  }
+
+  static DEVICE Key of(const Order& order, Bits bits) {
+    Key word[1] = {bits};
+    convert_words(order, word);
+    return Bits(word[0]);
+  }
+
+  template <int N>
+  static DEVICE void convert(const Order& order, uint4 (&packets)[N]) {
+    constexpr int PER_PACKET = 16 / sizeof(Key);
+    Key words[N * PER_PACKET];
+#pragma unroll
+    for (int i = 0; i < N * PER_PACKET; i++)
+      words[i] = Keys<Key>::lane(packets[i / PER_PACKET], i % PER_PACKET);
+    convert_words(order, words);
+#pragma unroll
+    for (int i = 0; i < N; i++) packets[i] = uint4{};
+#pragma unroll
+    for (int i = 0; i < N * PER_PACKET; i++)
+      Keys<Key>::set_lane(packets[i / PER_PACKET], i % PER_PACKET, words[i]);
+  }
+
+  // The bits of a value that has this key. Not for an order by magnitude.
+  static DEVICE Bits bits(const Order& order, Key key) {
+    const Key word = Bits(key ^ order.always);
+    return word ^ (signs(word) & order.if_negative);
+  }
+
+  static DEVICE bool is_float(const Order& order) { return WIDTH > 8 && order.kind >= KIND_F16; }
+
+  // Whether several bit patterns have this key, so that the input must be read for the right one.
+  static DEVICE bool is_ambiguous(const Order& order, Key key) {
+    const Bits value = bits(order, key);
+    return order.by_magnitude || (is_float(order) && (value == 0 || value == LAST >> 1));
+  }
+
+  // Sets the lanes from `first` on to LAST.
+  static DEVICE void pad(uint4& packet, u32 first) {
+    const auto from = [&](int word) {
+      return __funnelshift_lc(0, ~0u, greater(int(first * WIDTH) - 32 * word, 0));
+    };
+    packet = {packet.x | from(0), packet.y | from(1), packet.z | from(2), packet.w | from(3)};
+  }
+
+  static DEVICE Key least(const uint4& packet) {
+    if constexpr (WIDTH == 8) {
+      const u32 word = __vminu4(__vminu4(packet.x, packet.y), __vminu4(packet.z, packet.w));
+      const u32 half = __vminu2(word & 0x00ff00ff, word >> 8 & 0x00ff00ff);
+      return min(half & 0xffff, half >> 16);
+    } else if constexpr (WIDTH == 16) {
+      const u32 word = __vminu2(__vminu2(packet.x, packet.y), __vminu2(packet.z, packet.w));
+      return min(word & 0xffff, word >> 16);
+    } else if constexpr (WIDTH == 32) {
+      return min(min(packet.x, packet.y), min(packet.z, packet.w));
+    } else {
+      return lesser(lane(packet, 0), lane(packet, 1));
+    }
+  }
+
+  static DEVICE Key greatest(const uint4& packet) {
+    if constexpr (WIDTH == 32) return max(max(packet.x, packet.y), max(packet.z, packet.w));
+    return LAST - least({~packet.x, ~packet.y, ~packet.z, ~packet.w});
+  }
+
+  // Bit i says whether lane i is from `low` to `low + span`.
+  static DEVICE u32 within(const uint4& packet, Key low, Key span) {
+    u32 mask = 0;
+#pragma unroll
+    for (int i = 0; i < LANES; i++) {
+      if (lane(packet, i) - low <= span) mask |= 1 << i;
+    }
+    return mask;
+  }
+
+ private:
+  // Fills each lane with its sign bit.
+  static DEVICE Key signs(Key word) {
+    if constexpr (WIDTH >= 32) {
+      return std::make_signed_t<Key>(word) >> WIDTH - 1;
+    } else {
+      u32 filled;
+      asm("prmt.b32 %0, %1, 0, %2;" : "=r"(filled) : "r"(word), "n"(WIDTH == 16 ? 0xbb99 : 0xba98));
+      return filled;
+    }
+  }
+};
+
+// Defines `<name>_8` to `<name>_64`, each of which calls `body<Bits>(parameters)`.
+#define KERNEL_FOR_WIDTH(name, width, Bits, Params, body, ...)                                \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name##_##width(PARAMS Params p) { \
+    follow_previous_launch();                                                                 \
+    body<Bits>(p);                                                                            \
+  }
+
+#define KERNEL_FOR_EACH_WIDTH(name, ...)       \
+  KERNEL_FOR_WIDTH(name, 8, u8, __VA_ARGS__)   \
+  KERNEL_FOR_WIDTH(name, 16, u16, __VA_ARGS__) \
+  KERNEL_FOR_WIDTH(name, 32, u32, __VA_ARGS__) \
+  KERNEL_FOR_WIDTH(name, 64, u64, __VA_ARGS__)

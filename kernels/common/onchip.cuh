@@ -1,0 +1,74 @@
+// The frame of the kernels that hold a whole row in shared memory, with a warp or a block for each row.
+#pragma once
+
+#include "common/rank.cuh"
+#include "common/row.cuh"
+
+// Copies `count` values, of which value i is element index(i) of the row, to shared memory. Each whole packet
+// of them lies side by side in the row. A barrier must follow.
+template <class Bits, class G, class Index>
+DEVICE void fetch(const G& group, const Row<Bits>& row, KeySpan<Bits> to, Index index) {
+  constexpr u32 LANES = Keys<Bits>::LANES, IN_FLIGHT = 8;
+  u32 done = 0;
+  if (row.is_aligned()) {
+    const u64 policy = cache_policy(true);
+    for (u32 i = group.rank(); i < to.count / LANES; i += group.size) {
+      copy_async(to.packets + i, row.address + index(i * LANES) * sizeof(Bits), policy);
+    }
+    commit_copies();
+    done = to.count / LANES * LANES;
+  }
+  for (u32 first = done + group.rank(); first < to.count; first += IN_FLIGHT * group.size) {
+    Bits values[IN_FLIGHT];
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; i++) {
+      if (first + i * group.size < to.count) values[i] = row[index(first + i * group.size)];
+    }
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; i++) {
+      if (first + i * group.size < to.count) to[first + i * group.size] = values[i];
+    }
+  }
+  await_copies<0>();
+}
+
+// Loads a block's rows together, with neighbouring threads on neighbouring rows.
+template <class Bits>
+DEVICE void fetch_side_by_side(const Input& input, const Grouping& grouping, u64 first_row) {
+  constexpr u32 IN_FLIGHT = 8;
+  const u32 rows = blockDim.x / 32, mine = threadIdx.x & rows - 1;
+  __syncthreads();
+  if (first_row + mine < input.rows) {
+    const auto row = Row<Bits>::of(input, first_row + mine);
+    Bits* const to = reinterpret_cast<Bits*>(dynamic_shared + mine * grouping.bytes / 16);
+    const i64 stride = input.reduced.strides[0];
+    for (u32 first = threadIdx.x >> bit_width(rows - 1); first < u32(row.n); first += IN_FLIGHT * 32) {
+      Bits values[IN_FLIGHT];
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; i++) {
+        if (first + i * 32 < u32(row.n))
+          values[i] = *global<const Bits>(row.address + (first + i * 32) * stride);
+      }
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; i++) {
+        if (first + i * 32 < u32(row.n)) to[first + i * 32] = values[i];
+      }
+    }
+  }
+  __syncthreads();
+}
+
+// Calls body(crew, row's number, where its keys go) for each row. Rows that lie side by side are there
+// already.
+template <class Bits, class Body>
+DEVICE void for_each_row(const Input& input, const Grouping& grouping, Body body) {
+  const bool by_warps = grouping.threads == 32;
+  const u32 rows = by_warps ? blockDim.x / 32 : 1, mine = by_warps ? warp_id() : 0;
+  uint4* const keys = dynamic_shared + mine * grouping.bytes / 16;
+  const Crew<> crew(grouping.threads, keys + grouping.key_bytes / 16);
+  for (u64 first = u64{blockIdx.x} * rows; first < input.rows; first += u64{gridDim.x} * rows) {
+    if (grouping.side_by_side) fetch_side_by_side<Bits>(input, grouping, first);
+    if (first + mine < input.rows) body(crew, first + mine, keys);
+    crew.sync();
+  }
+}

@@ -1,0 +1,404 @@
+// Long rows, in one read. A team of blocks takes a row.
+//
+// 1. Each block draws the same sample, and picks two pivots that very likely bracket the wanted rank.
+// 2. One sweep counts the values below the bracket. Those inside go into a histogram and onto their warp's
+//    list of candidates. Values equal to a pivot are only counted, so ties take no room.
+// 3. Further steps narrow the range by histograms of the candidates, until few enough remain to gather.
+//
+// The sample affects only the time. If the bracket missed, or a warp's list overflowed, the later steps
+// sweep the row itself instead of the list. Every block takes the same decisions from the same totals.
+#pragma once
+
+#include <cooperative_groups.h>
+
+#include "select/pivots.cuh"
+#include "select/sweep.cuh"
+#include "select/team.cuh"
+
+template <class Bits, int TARGETS>
+class Bracket {
+  using K = Keys<Bits>;
+  using Key = typename K::Key;
+  using T = Tile<Bits>;
+  using Mask = typename T::Mask;
+  static constexpr u32 BINS = TARGETS == 1 ? BINS_FOR_ONE : BINS_FOR_EACH;
+  // A block gathers this many keys in its bins, to spare each a trip to the team's counter.
+  static constexpr u32 BATCH = BINS * 4 / sizeof(Bits);
+
+  // What a target's next sweep does with the keys in its range.
+  enum Task : u32 {
+    COUNT,   // Adds them to the histogram.
+    GATHER,  // Collects them.
+    SPLIT,   // The two ranks lie on either side of `split`: finds the keys nearest to it.
+    LOCATE,  // Finds the lowest index.
+    DONE
+  };
+
+  struct Search {
+    Range<Key> pivots, range;
+    Key split;
+    Position position;
+    Answer<Bits> answer;
+    // Of the whole row: how many keys are below the range, and how many inside it.
+    u64 below, inside;
+    // Of this block: the inverse of each pivot's lowest index, and how often it occurs.
+    u64 tie_indices[2];
+    u32 ties[2];
+    // Of this block: the keys that it has gathered, and where they go among the team's.
+    u32 batched, batch_start;
+    Task task;
+    bool missed;
+
+    DEVICE u32 shift() const {
+      return greater<int>(bit_width(range.high - range.low) - bit_width(BINS - 1), 0);
+    }
+  };
+
+  struct alignas(16) Progress {
+    Search searches[TARGETS];
+    u32 list_lengths[32];
+    u32 step;
+    bool finished;
+  };
+  static_assert(sizeof(Progress) <= PROGRESS_BYTES);
+
+  struct Shared {
+    Progress progress;
+    Board board;
+    alignas(8) u32 bins[TARGETS][BINS];
+  };
+
+  const BracketParams& p;
+  Shared& shared;
+  const Team<TARGETS * BINS> team;
+  const u32 targets = TARGETS == 1 ? 1 : p.targets.count;
+  const u32 warps = blockDim.x / 32, first_tile = team.part * warps + warp_id(), tile_step = p.parts * warps;
+  const u64 list_start = u64{blockIdx.x * warps + warp_id()} * p.list_capacity;
+  Row<Bits> row;
+
+  DEVICE Search& search(u32 t) const { return shared.progress.searches[t]; }
+  DEVICE Bits* gathered(u32 t) const {
+    return global<Bits>(p.gathered) + u64{team.number * targets + t} * p.gather_capacity;
+  }
+
+  DEVICE u64 index_at(u32 position) const {
+    return (first_tile + u64{position / T::WARP_VALUES} * tile_step) * T::WARP_VALUES +
+           position % T::WARP_VALUES;
+  }
+
+  DEVICE void clear_bins() const {
+    for (u32 i = threadIdx.x; i < TARGETS * BINS; i += blockDim.x) (&shared.bins[0][0])[i] = 0;
+  }
+
+  DEVICE void begin() const {
+    clear_bins();
+    if (threadIdx.x < targets) search(threadIdx.x) = Search{};
+    if (threadIdx.x == 0) shared.board = Board{}, shared.progress.step = 0, shared.progress.finished = false;
+    find_pivots(
+        p, row, targets, [&] { prefetch(); },
+        [&](u32 t, bool is_high, Key key) {
+          (is_high ? search(t).pivots.high : search(t).pivots.low) = key;
+          (is_high ? search(t).range.high : search(t).range.low) = key;
+        });
+    __syncthreads();
+  }
+
+  // DRAM would be idle while the pivots are found.
+  DEVICE void prefetch() const {
+#if __CUDA_ARCH__ >= 900
+    const u64 start = index_at(lane_id() * T::WARP_VALUES);
+    if (!row.layout && lane_id() < p.prefetch_tiles && start + T::WARP_VALUES + K::LANES <= row.n) {
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row.address_of(start) + 15 & ~u64{15}),
+                   "n"(u32(T::WARP_VALUES * sizeof(Bits))));
+    }
+#endif
+  }
+
+  DEVICE void first_sweep() const {
+    const Order& order = p.input.order;
+    Range<Key> pivots[TARGETS];
+    u32 shifts[TARGETS], below[TARGETS] = {}, nans = 0, length = 0, same = 0;
+#pragma unroll
+    for (int t = 0; t < TARGETS; t++) {
+      if (t < targets) pivots[t] = search(t).pivots, shifts[t] = search(t).shift();
+    }
+    const auto pick = [&](const T& tile, Mask exists, u32 turn) {
+      Mask picked = 0;
+#pragma unroll
+      for (int t = 0; t < TARGETS; t++) {
+        if (t >= targets) break;
+        Mask under, over;
+        tile.classify(order, pivots[t], under, over);
+        below[t] += count_bits(under & exists);
+        picked |= exists & ~(under | over);
+      }
+      // A bracket of one key may hold most of the row. Its values are counted at once, if no index is at
+      // stake.
+      if (TARGETS == 1 && pivots[0].low == pivots[0].high && !tile.has_nan(order) &&
+          (!p.targets.indices || ~peek(search(0).tie_indices[0]) < index_at(turn * T::WARP_VALUES))) {
+        same += count_bits(picked);
+        picked = 0;
+      }
+      return picked;
+    };
+    const auto take = [&](bool live, Bits bits, u32 position) {
+      const Key key = K::of(order, bits);
+      bool keep = false;
+      nans += live && key == K::LAST;
+#pragma unroll
+      for (int t = 0; t < TARGETS; t++) {
+        const Key offset = key - pivots[t].low;
+        if (!live || t >= targets || offset > pivots[t].high - pivots[t].low) continue;
+        atomicAdd(&shared.bins[t][offset >> shifts[t]], 1);
+        if (offset != 0 && key != pivots[t].high) {
+          keep = true;
+          continue;
+        }
+        atomicAdd(&search(t).ties[offset != 0], 1);
+        u64& lowest = search(t).tie_indices[offset != 0];
+        if (TARGETS == 1 && p.targets.indices && ~index_at(position) > peek(lowest))
+          atomic_max(&lowest, ~index_at(position));
+      }
+      const u32 keepers = __ballot_sync(ALL_LANES, keep),
+                slot = length + count_bits(keepers & (1u << lane_id()) - 1);
+      length += count_bits(keepers);
+      if (keep && slot < p.list_capacity) {
+        global<Bits>(p.lists)[list_start + slot] = bits;
+        if (TARGETS == 1 && p.targets.indices) global<u32>(p.positions)[list_start + slot] = position;
+      }
+    };
+    sweep(row, first_tile, tile_step, pick, take);
+
+    const auto add = [](u64& total, u32 mine) {
+      const u32 sum = warp_sum(mine);
+      if (lane_id() == 0 && sum) atomic_add(&total, sum);
+    };
+#pragma unroll
+    for (int t = 0; t < TARGETS; t++) add(shared.board.below[t], below[t]);
+    if (K::is_float(order)) add(shared.board.nans, nans);
+    same = warp_sum(same);
+    if (lane_id() == 0) {
+      if (same) atomicAdd(&search(0).ties[0], same), atomicAdd(&shared.bins[0][0], same);
+      shared.progress.list_lengths[warp_id()] = length;
+    }
+  }
+
+  DEVICE void later_sweep(u32 t) const {
+    const Search& s = search(t);
+    const Order& order = p.input.order;
+    const Range<Key> range = s.range, pivots = s.pivots;
+    const Task task = s.task;
+    const u32 shift = s.shift(), length = shared.progress.list_lengths[warp_id()];
+    const bool from_list = !s.missed && length <= p.list_capacity;
+    Bits* const batch = reinterpret_cast<Bits*>(shared.bins[t]);
+    // Maxima, of which the second and third are of inverses.
+    u64 lower = 0, upper = 0, index = 0;
+    const auto visit = [&](Key key, u32 times, auto index_of) {
+      if (key - range.low > range.high - range.low) return;
+      if (task == COUNT) {
+        atomicAdd(&shared.bins[t][key - range.low >> shift], times);
+      } else if (task == GATHER) {
+        for (u32 i = 0; i < times; i++) {
+          const u32 slot = atomicAdd(&search(t).batched, 1);
+          (slot < BATCH ? batch[slot] : gathered(t)[atomicAdd(&team.board->gathered[t], 1)]) = key;
+        }
+      } else if (task == LOCATE) {
+        index = greater(index, ~index_of());
+      } else if (key <= s.split) {
+        lower = greater<u64>(lower, key);
+      } else {
+        upper = greater(upper, ~u64{key});
+      }
+    };
+    const auto pick = [&](const T& tile, Mask exists, u32) {
+      Mask under, over;
+      tile.classify(order, range, under, over);
+      return exists & ~(under | over);
+    };
+    const auto take = [&](bool live, Bits bits, u32 position) {
+      const Key key = K::of(order, bits);
+      if (!live || key == pivots.low || key == pivots.high) return;
+      visit(key, 1, [&] {
+        return index_at(from_list ? global<const u32>(p.positions)[list_start + position] : position);
+      });
+    };
+    const Row<Bits> list{p.lists + list_start * sizeof(Bits), length, nullptr};
+    sweep(from_list ? list : row, from_list ? 0 : first_tile, from_list ? 1 : tile_step, pick, take);
+    if (threadIdx.x < 2 && s.ties[threadIdx.x]) {
+      visit(threadIdx.x ? pivots.high : pivots.low, s.ties[threadIdx.x],
+            [&] { return ~s.tie_indices[threadIdx.x]; });
+    }
+    if (task == GATHER) hand_in(t, batch);
+    if (task == COUNT || task == GATHER) return;
+    const auto raise = [](u64& greatest, u64 mine) {
+      const u64 of_warp = ~warp_min(~mine);
+      if (lane_id() == 0 && of_warp) atomic_max(&greatest, of_warp);
+    };
+    raise(team.board->lower[t], lower);
+    raise(team.board->upper[t], upper);
+    raise(team.board->index[t], index);
+  }
+
+  // Moves this block's gathered keys to the team's, and leaves the bins that held them empty.
+  DEVICE void hand_in(u32 t, Bits* batch) const {
+    __syncthreads();
+    const u32 count = lesser(search(t).batched, BATCH);
+    if (count == 0) return;
+    if (threadIdx.x == 0) search(t).batch_start = atomicAdd(&team.board->gathered[t], count);
+    __syncthreads();
+    for (u32 i = threadIdx.x; i < count; i += blockDim.x)
+      gathered(t)[search(t).batch_start + i] = batch[i], batch[i] = 0;
+  }
+
+  // The target's keys are known.
+  DEVICE void settle(Search& s, Key lower, Key upper) const {
+    s.answer.lower = lower;
+    s.answer.upper = upper;
+    s.range = {lower, lower};
+    s.task = p.targets.indices ? LOCATE : DONE;
+  }
+
+  // One warp narrows a target's range, given the whole row's histogram of it.
+  DEVICE void narrow(u32 t, const u64* bins) const {
+    Search s = search(t);
+    __syncwarp();
+    if (shared.progress.step == 0) {
+      s.position = position_of(p.targets, t, row.n, peek(team.board->nans));
+      s.below = peek(team.board->below[t]);
+    }
+    const u64 rank = s.position.rank, next = rank + (s.position.weight != 0);
+    const BinFinder<BINS> finder(bins, s.below);
+    const Bin first = finder.find(rank), last = next == rank ? first : finder.find(next);
+    const u32 shift = s.shift();
+    const auto start_of = [&](u32 bin) { return s.range.low + (Key{bin} << shift); };
+    const auto end_of = [&](u32 bin) {
+      return start_of(bin) + lesser<Key>(s.range.high - start_of(bin), (Key{1} << shift) - 1);
+    };
+    if (s.position.is_nan) {
+      s.missed = true;
+      settle(s, K::LAST, K::LAST);
+    } else if (rank < s.below || next >= finder.end) {
+      s.missed = true;
+      s.range = {rank < s.below ? 0 : s.range.low, next >= finder.end ? K::LAST : s.range.high};
+      if (rank < s.below) s.below = 0;
+    } else if (shift == 0) {
+      settle(s, start_of(first.number), start_of(last.number));
+    } else {
+      s.split = end_of(first.number);
+      s.range = {start_of(first.number), end_of(last.number)};
+      s.below = first.before;
+      s.inside = last.before + last.count - first.before;
+      s.task = s.inside <= p.gather_capacity ? GATHER : first.number == last.number ? COUNT : SPLIT;
+    }
+    if (lane_id() == 0) search(t) = s;
+  }
+
+  DEVICE void rank_gathered(u32 t) const {
+    Search& s = search(t);
+    const KeySpan<Bits> keys{dynamic_shared, u32(s.inside)};
+    for (u32 i = threadIdx.x; i < keys.packet_count() * K::LANES; i += blockDim.x) {
+      keys[i] = i < keys.count ? __ldcg(gathered(t) + i) : K::LAST;
+    }
+    const Crew<> crew(blockDim.x, dynamic_shared + blockDim.x * STAGE_BYTES / 32);
+    const u32 rank = s.position.rank - s.below;
+    const auto found = find_rank(crew, keys, rank, s.range);
+    const Key upper = s.position.weight != 0 ? find_next(crew, keys, rank, found) : found.key;
+    __syncthreads();
+    if (threadIdx.x == 0) settle(s, found.key, upper);
+  }
+
+  // Acts on the totals of the last sweeps. Returns whether more are needed.
+  DEVICE bool decide(u64 row_number) const {
+    Task tasks[TARGETS];
+    bool counted = false;
+#pragma unroll
+    for (int t = 0; t < TARGETS; t++) counted |= (tasks[t] = t < targets ? search(t).task : DONE) == COUNT;
+    u64* const totals = reinterpret_cast<u64*>(dynamic_shared);
+    if (counted) team.read_bins(shared.progress.step, &shared.bins[0][0], targets * BINS, totals);
+    __syncthreads();
+    clear_bins();
+    if (warp_id() < targets) {
+      Search& s = search(warp_id());
+      const Task task = s.task;
+      __syncwarp();
+      if (task == COUNT) {
+        narrow(warp_id(), totals + warp_id() * BINS);
+      } else if (task == SPLIT && lane_id() == 0) {
+        settle(s, peek(team.board->lower[warp_id()]), ~peek(team.board->upper[warp_id()]));
+      } else if (task == LOCATE && lane_id() == 0) {
+        s.answer.index = ~peek(team.board->index[warp_id()]);
+        s.task = DONE;
+      }
+    }
+    __syncthreads();
+    u32 gathering = 0;
+#pragma unroll
+    for (int t = 0; t < TARGETS; t++) gathering |= (tasks[t] == GATHER) << t;
+    while (gathering) rank_gathered(pop_bit(gathering));
+    if (threadIdx.x == 0) shared.progress.step++;
+    __syncthreads();
+    for (u32 t = 0; t < targets; t++) {
+      if (search(t).task != DONE) return true;
+    }
+    if (team.part == 0 && threadIdx.x < targets) {
+      search(threadIdx.x)
+          .answer.write(p.input, p.targets, row_number, threadIdx.x, search(threadIdx.x).position);
+    }
+    return false;
+  }
+
+  DEVICE void copy_progress(bool saving) const {
+    uint4* const kept = global<uint4>(p.progress + u64{blockIdx.x} * PROGRESS_BYTES);
+    uint4* const mine = reinterpret_cast<uint4*>(&shared.progress);
+    __syncthreads();
+    if (threadIdx.x < sizeof(Progress) / 16)
+      (saving ? kept : mine)[threadIdx.x] = (saving ? mine : kept)[threadIdx.x];
+    __syncthreads();
+  }
+
+  DEVICE Bracket(const BracketParams& p, Shared& shared) : p(p), shared(shared), team(p, &shared.board) {}
+
+  // Takes a row from start to finish, or with `p.progress`, one step further.
+  DEVICE void work_on(u64 number) {
+    const bool stepwise = p.progress != 0, together = !stepwise && p.parts > 1;
+    row = Row<Bits>::of(p.input, number);
+    if (stepwise && p.launch > 1) {
+      if (row.n == 0) return;
+      copy_progress(false);
+      if (shared.progress.finished) return;
+    } else {
+      const auto grid = cooperative_groups::this_grid();
+      cooperative_groups::grid_group::arrival_token cleared;
+      if (together || (stepwise && p.launch == 0)) team.clear();
+      if (stepwise && p.launch == 0) return;
+      if (together) cleared = grid.barrier_arrive();
+      if (row.n) begin(), first_sweep();
+      if (together) grid.barrier_wait(std::move(cleared));
+      if (row.n == 0) return;
+      team.publish(0, &shared.bins[0][0], targets * BINS, shared.board);
+      if (stepwise) return copy_progress(true);
+      team.meet(0);
+    }
+    while (decide(number)) {
+      const u32 step = shared.progress.step;
+      for (u32 t = 0; t < targets; t++) {
+        if (search(t).task != DONE) later_sweep(t);
+      }
+      team.publish(step, &shared.bins[0][0], targets * BINS, shared.board);
+      if (stepwise) return copy_progress(true);
+      team.meet(step);
+    }
+    __syncthreads();
+    if (stepwise) {
+      if (threadIdx.x == 0) shared.progress.finished = true;
+      copy_progress(true);
+    }
+  }
+
+ public:
+  static DEVICE void run(const BracketParams& p) {
+    __shared__ Shared shared;
+    Bracket bracket(p, shared);
+    for (u64 row = bracket.team.number; row < p.input.rows; row += gridDim.x / p.parts) bracket.work_on(row);
+  }
+};

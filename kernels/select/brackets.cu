@@ -1,0 +1,10 @@
+// The bracket kernel for several quantiles in one pass.
+
+#include "select/bracket.cuh"
+
+template <class Bits>
+DEVICE void select_rows(const BracketParams& p) {
+  Bracket<Bits, MOST_BRACKETS>::run(p);
+}
+
+KERNEL_FOR_EACH_WIDTH(select_brackets, BracketParams, select_rows, 512)

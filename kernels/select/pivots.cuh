@@ -1,0 +1,64 @@
+// Two pivots for each target, from a sample of the row.
+#pragma once
+
+#include "common/rank.cuh"
+#include "select/targets.cuh"
+
+// One place from each of 2^log_count equal stretches of a row, scattered so that no period can match them.
+DEVICE u64 sample_place(u32 i, u32 log_count, u64 n) {
+  u32 scatter = (i + 1) * 0x9e3779b9;
+  scatter = (scatter ^ scatter >> 15) * 0x85ebca6b;
+  return __umul64hi((u64{i} << 32 | (scatter ^ scatter >> 13)) << 32 - log_count, n);
+}
+
+// The rank in a sample that very likely bounds the target from below or above. It may be outside the sample.
+DEVICE int pivot_rank(const Targets& targets, u32 t, u64 n, u32 samples, u32 nans, float sigmas,
+                      bool is_high) {
+  const float m = targets.nan == NAN_SKIPPED ? samples - nans : samples;
+  const float share = (position_of(targets, t, n, 0).rank + 0.5f) / n;
+  if (sigmas < 0) return share < 0.5f ? samples - 1 : 0;
+  // The constant covers the skew near either end.
+  const float margin = sigmas * sqrtf(m * share * fabsf(1 - share)) + sigmas * sigmas / 2;
+  return is_high ? share * m + margin : floorf(share * m - margin);
+}
+
+// All threads of the block call it. It calls loaded() once the sample has arrived, and found(target, whether
+// it is the high one, key) in one thread for each pivot. It uses all of the dynamic shared memory.
+template <class Bits, class Loaded, class Give>
+DEVICE void find_pivots(const BracketParams& p, const Row<Bits>& row, u32 targets, Loaded loaded,
+                        Give found) {
+  using K = Keys<Bits>;
+  using Key = typename K::Key;
+  constexpr u32 IN_FLIGHT = 8;
+  const KeySpan<Bits> sample{dynamic_shared, 1u << p.log_samples};
+  for (u32 first = threadIdx.x; first < sample.count; first += IN_FLIGHT * blockDim.x) {
+    u64 addresses[IN_FLIGHT];
+    Bits values[IN_FLIGHT];
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; i++)
+      addresses[i] = row.address_of(sample_place(first + i * blockDim.x, p.log_samples, row.n));
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; i++) values[i] = __ldcg(global<const Bits>(addresses[i]));
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; i++) sample[first + i * blockDim.x] = values[i];
+  }
+  __syncthreads();
+  loaded();
+
+  uint4* const scratch = dynamic_shared + blockDim.x * STAGE_BYTES / 32;
+  const Crew<> block(blockDim.x, scratch);
+  const auto mine = sample.convert(block, p.input.order);
+  const auto range = block.enclose(mine.low, mine.high);
+  const u32 nans = K::is_float(p.input.order) && range.high == K::LAST ? sample.count_last(block) : 0;
+
+  // Each pivot gets some of the warps, so that all are found at once.
+  const u32 log_size = bit_width(blockDim.x - 1) - bit_width(2 * targets - 1),
+            pivot = threadIdx.x >> log_size;
+  if (pivot >= 2 * targets) return;
+  const Crew<true> crew(1 << log_size, scratch + (pivot << log_size) * STAGE_BYTES / 32);
+  const int rank = pivot_rank(p.targets, pivot / 2, row.n, sample.count, nans, p.sigmas, pivot % 2);
+  const Key key = rank < 0                    ? 0
+                  : rank >= int(sample.count) ? K::LAST
+                                              : find_rank(crew, sample, rank, range).key;
+  if (crew.rank() == 0) found(pivot / 2, pivot % 2, key);
+}

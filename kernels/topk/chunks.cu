@@ -1,0 +1,53 @@
+// Writes one level of chunks' best keys.
+
+#include "topk/chunks.cuh"
+
+// A warp for each tile.
+template <class Bits>
+DEVICE void along_rows(const ChunkParams& p) {
+  constexpr u32 WARPS = STREAM_THREADS / 32;
+  const u32 below = p.depth - 1;
+  const Level& level = p.levels[below];
+  for (u64 work = u64{blockIdx.x} * WARPS + warp_id(); work < p.input.rows * p.spans.value;
+       work += u64{gridDim.x} * WARPS) {
+    const auto [number, tile] = divide(work, p.spans);
+    Bits* const out = global<Bits>(level.address + number * level.pitch);
+    best_of_chunks(level_of(p.levels, below, Row<Bits>::of(p.input, number), number),
+                   order_at(p.input, below), level.log_chunk, tile,
+                   [&](u64 chunk, Bits key) { out[chunk] = key; });
+  }
+}
+
+// For rows that lie side by side: a thread for each chunk, with neighbouring threads on neighbouring rows.
+// Here `spans` is the number of rows.
+template <class Bits>
+DEVICE void across_rows(const ChunkParams& p) {
+  using K = Keys<Bits>;
+  constexpr u32 IN_FLIGHT = 16;
+  const Level& level = p.levels[0];
+  const u64 chunks = p.input.n + (u64{1} << level.log_chunk) - 1 >> level.log_chunk;
+  const i64 stride = p.input.reduced.strides[0];
+  for (u64 work = u64{blockIdx.x} * STREAM_THREADS + threadIdx.x; work < chunks * p.input.rows;
+       work += u64{gridDim.x} * STREAM_THREADS) {
+    const auto [chunk, number] = divide(work, p.spans);
+    const auto row = Row<Bits>::of(p.input, number);
+    const u64 start = chunk << level.log_chunk;
+    if (start >= row.n) continue;
+    const u32 count = lesser(row.n - start, u64{1} << level.log_chunk);
+    const u64 address = row.address + start * stride;
+    typename K::Key best = K::LAST;
+    for (u32 first = 0; first < count; first += IN_FLIGHT) {
+      typename K::Key keys[IN_FLIGHT];
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; i++)
+        keys[i] = __ldcg(global<const Bits>(address + lesser(first + i, count - 1) * stride));
+      K::convert_words(p.input.order, keys);
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; i++) best = lesser<typename K::Key>(best, Bits(keys[i]));
+    }
+    global<Bits>(level.address + number * level.pitch)[chunk] = best;
+  }
+}
+
+KERNEL_FOR_EACH_WIDTH(topk_chunks_along, ChunkParams, along_rows, STREAM_THREADS, 4)
+KERNEL_FOR_EACH_WIDTH(topk_chunks_across, ChunkParams, across_rows, STREAM_THREADS, 4)

@@ -1,0 +1,98 @@
+use super::common::Divisor;
+use bytemuck::{Pod, Zeroable};
+
+pub const NORM_THREADS: u32 = 256;
+/// The resident kernel moves its input in groups of this many 16-byte packets for each thread.
+pub const GROUP_PACKETS: u32 = 4;
+/// Groups that it keeps in registers: as many as fit beside 4 lanes' sums, and beside 8 lanes'.
+pub const REGISTER_GROUPS_WIDE: u32 = 10;
+pub const REGISTER_GROUPS_NARROW: u32 = 8;
+/// Packets that a thread of the two-pass kernels loads before it uses the first.
+pub const PASS_PACKETS: u32 = 4;
+/// Bytes of one channel's partial sums.
+pub const SLOT_BYTES: u32 = 32;
+
+pub const REAL_F16: u32 = 0;
+pub const REAL_BF16: u32 = 1;
+pub const REAL_F32: u32 = 2;
+pub const REAL_F64: u32 = 3;
+
+/// How blocks share a tensor. A slice is a run of channels, and each of `parts` blocks takes a share of its
+/// packets. A thread's lanes keep their channels from one packet to the next.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Tiling {
+    /// Packets of a slice that lie side by side.
+    pub width: Divisor,
+    /// Neighbouring lanes that have the same channel.
+    pub run: Divisor,
+    /// Packets from one row of a slice to the next.
+    pub pitch: u64,
+    /// Whole packets in a slice.
+    pub packets: u64,
+    /// Elements after the last whole packet. Only a tensor that is one slice has any.
+    pub tail: u32,
+    pub slice_channels: u32,
+    pub slices: u32,
+    pub parts: u32,
+    /// The threads of a block that load.
+    pub loaders: u32,
+    /// Groups that each block goes through.
+    pub groups: u32,
+}
+
+/// Where a tensor's elements are, for the strided kernels.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Strides {
+    pub channel: i64,
+    /// Fastest first.
+    pub position: [i64; 7],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct NormParams {
+    pub tiling: Tiling,
+    pub input: u64,
+    /// The residual, or the output's gradient.
+    pub second: u64,
+    /// The output, or the input's gradient.
+    pub output: u64,
+    pub grad_residual: u64,
+    pub mask: u64,
+    pub relu_bits: u64,
+    pub weight: u64,
+    pub bias: u64,
+    pub running_mean: u64,
+    pub running_var: u64,
+    pub batches_tracked: u64,
+    pub grad_weight: u64,
+    pub grad_bias: u64,
+    pub saved: u64,
+    pub records_in: u64,
+    pub record_out: u64,
+    /// Partial sums: `parts` slots for each channel, and in the resident kernel one more for their total.
+    pub slots: u64,
+    pub eps: f64,
+    pub momentum: f64,
+    pub channels: u32,
+    pub ranks: u32,
+    pub parameter_type: u32,
+    pub running_type: u32,
+    pub training: u32,
+    pub relu: u32,
+    pub cumulative: u32,
+    /// Whether this launch advances `batches_tracked`.
+    pub advances: u32,
+    /// Groups that the resident kernel keeps in shared memory.
+    pub ring_groups: u32,
+    /// Groups of the next slice that it asks L2 to fetch while it waits for the other blocks.
+    pub prefetch_groups: u32,
+    pub tune: u32,
+    pub position_dims: u32,
+    /// Fastest first.
+    pub extents: [Divisor; 7],
+    /// Of `input`, `second`, `output`, `grad_residual`, `mask` and `relu_bits`.
+    pub strides: [Strides; 6],
+}

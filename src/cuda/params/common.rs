@@ -1,0 +1,82 @@
+use bytemuck::{Pod, Zeroable};
+
+/// Division by multiplication.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Divisor {
+    pub value: u64,
+    /// `u64::MAX / value`
+    pub inverse: u64,
+}
+
+impl From<u64> for Divisor {
+    fn from(value: u64) -> Self {
+        Self { value, inverse: u64::MAX / value.max(1) }
+    }
+}
+
+/// What must be done to a value before its bits can be mapped to a key.
+pub const KIND_INTEGER: u32 = 0;
+pub const KIND_ABSOLUTE_INTEGER: u32 = 1;
+pub const KIND_F16: u32 = 2;
+pub const KIND_BF16: u32 = 3;
+pub const KIND_F32: u32 = 4;
+pub const KIND_F64: u32 = 5;
+
+/// Maps bits to an unsigned key that sorts as the value should. The masks repeat for each lane of 64 bits.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Order {
+    /// The bits to invert in a value whose sign bit is set.
+    pub if_negative: u64,
+    /// The bits to invert in every value.
+    pub always: u64,
+    pub kind: u32,
+    pub by_magnitude: u32,
+}
+
+/// Maps a row-major index to an offset in bytes. The fastest dimension is first, and there is at least one.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Layout {
+    pub dims: u64,
+    pub extents: [Divisor; 8],
+    pub strides: [i64; 8],
+}
+
+/// The rows that a selection reads.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Input {
+    pub address: u64,
+    pub rows: u64,
+    pub n: u64,
+    pub lengths: u64,
+    pub wide_lengths: u32,
+    /// Whether a row's elements lie side by side.
+    pub contiguous: u32,
+    pub order: Order,
+    pub kept: Layout,
+    pub reduced: Layout,
+}
+
+/// How a block's shared memory is divided among its groups, each of which works on one row.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Grouping {
+    /// 32, or the whole block.
+    pub threads: u32,
+    pub bytes: u32,
+    /// The row's keys come first, then the group's scratch.
+    pub key_bytes: u32,
+    /// Whether the block loads its rows together, because they are neighbours in memory.
+    pub side_by_side: u32,
+}
+
+/// A group's scratch: a header, 8 bins for each thread up to `MOST_BINS`, and a list.
+pub const SCRATCH_HEADER_BYTES: u32 = 32;
+pub const SCRATCH_WARP_BYTES: u32 = 16;
+pub const MOST_BINS: u32 = 2048;
+pub const LIST_BYTES_PER_THREAD: u32 = 8;
+/// A thread marks its share of a row's keys in a 64-bit mask, and takes an odd number of packets.
+pub const MOST_KEYS_PER_THREAD: u32 = 48;

@@ -1,0 +1,93 @@
+use super::common::{Grouping, Input};
+use bytemuck::{Pod, Zeroable};
+
+pub const TARGET_LOWER_MEDIAN: u32 = 0;
+pub const TARGET_MEAN_MEDIAN: u32 = 1;
+pub const TARGET_RANK: u32 = 2;
+pub const TARGET_RANK_FROM_TOP: u32 = 3;
+pub const TARGET_LINEAR: u32 = 4;
+pub const TARGET_LOWER: u32 = 5;
+pub const TARGET_HIGHER: u32 = 6;
+pub const TARGET_NEAREST: u32 = 7;
+pub const TARGET_MIDPOINT: u32 = 8;
+
+pub const NAN_SPREADS: u32 = 0;
+pub const NAN_SKIPPED: u32 = 1;
+pub const NAN_RANKS_LAST: u32 = 2;
+
+/// The q that one launch carries.
+pub const MOST_HOST_Q: usize = 32;
+/// The longest row that one thread sorts.
+pub const MOST_NETWORK: usize = 64;
+
+/// The targets that the bracket kernel looks for in one pass, and its bins for one target and for several.
+pub const MOST_BRACKETS: u32 = 4;
+pub const BINS_FOR_ONE: u32 = 1024;
+pub const BINS_FOR_EACH: u32 = 512;
+/// Shared memory in which a thread of the bracket kernel keeps its packets, and its part of the sample.
+pub const STAGE_BYTES: u32 = 128;
+pub const BOARD_BYTES: u32 = 256;
+pub const PROGRESS_BYTES: u32 = 1024;
+
+/// What a launch looks for in each row, and where the results go.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Targets {
+    pub values: u64,
+    pub indices: u64,
+    pub rank: u64,
+    pub device_q: u64,
+    pub kind: u32,
+    pub nan: u32,
+    /// This launch's results are `first..first + count`.
+    pub first: u32,
+    pub count: u32,
+    pub wide_q: u32,
+    pub single_precision: u32,
+    pub wide_indices: u32,
+    /// Write keys, not values.
+    pub as_keys: u32,
+    pub host_q: [f64; MOST_HOST_Q],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct NetworkParams {
+    pub input: Input,
+    pub targets: Targets,
+    /// Of each element from its row's start, in bytes. Those past the end repeat the first.
+    pub offsets: [i64; MOST_NETWORK],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct SelectParams {
+    pub input: Input,
+    pub targets: Targets,
+    pub grouping: Grouping,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct BracketParams {
+    pub input: Input,
+    pub targets: Targets,
+    /// For each team of several blocks: a board, then three histograms.
+    pub boards: u64,
+    /// For each team and target: `gather_capacity` keys.
+    pub gathered: u64,
+    /// For each warp: `list_capacity` candidates, and as many positions if indices are wanted.
+    pub lists: u64,
+    pub positions: u64,
+    /// For each block: its state between two launches. Absent if one launch does everything.
+    pub progress: u64,
+    pub list_capacity: u32,
+    pub gather_capacity: u32,
+    pub parts: u32,
+    pub log_samples: u32,
+    /// With `progress`: 0 clears the boards, and each later launch takes one step.
+    pub launch: u32,
+    pub prefetch_tiles: u32,
+    /// Half the bracket's width, in standard deviations of a sample's rank. Negative makes it miss.
+    pub sigmas: f64,
+}

@@ -1,0 +1,239 @@
+//! Batchnorm: the resident kernel where it applies, and otherwise a pass that sums and a pass that writes.
+
+mod tiling;
+
+use super::{Arena, Gpu, Launch, knob};
+use crate::cuda::kernels::{self, Module};
+use crate::cuda::params::batchnorm::*;
+use crate::problem::{BatchNorm, DType, Stage, Tensor};
+use bytemuck::Zeroable;
+use tiling::{Chip, Dense, MAX_STEPS};
+
+const GROUP_BYTES: u32 = GROUP_PACKETS * NORM_THREADS * 16;
+
+pub struct Workspace {
+    /// Takes the place of `saved` or of a record, where the caller has none.
+    record: u64,
+    slots: u64,
+    slots_per_channel: u64,
+}
+
+impl Workspace {
+    pub fn new(problem: &BatchNorm, arena: &mut Arena) -> Self {
+        let (channels, positions) = (problem.channels, problem.positions());
+        let affordable =
+            ((3 << 20) + positions * channels * problem.dtype.size() / 16) / u64::from(SLOT_BYTES);
+        // Enough to fill any GPU, and to keep each thread's sums short.
+        let useful = (positions + 1).min(600 + positions / 1024);
+        let slots_per_channel = useful.min(affordable / channels);
+        Self {
+            record: arena.take(8 + 16 * channels),
+            slots: arena.take(slots_per_channel * channels * u64::from(SLOT_BYTES)),
+            slots_per_channel,
+        }
+    }
+}
+
+fn real_type(dtype: DType) -> (u32, &'static str) {
+    match dtype {
+        DType::F16 => (REAL_F16, "f16"),
+        DType::BF16 => (REAL_BF16, "bf16"),
+        DType::F32 => (REAL_F32, "f32"),
+        _ => (REAL_F64, "f64"),
+    }
+}
+
+fn parameters(problem: &BatchNorm, backward: bool, workspace: &Workspace) -> NormParams {
+    let (second, output) =
+        if backward { (problem.grad_output, problem.grad_input) } else { (problem.residual, problem.output) };
+    let reads_records = matches!(problem.stage, Stage::Merge | Stage::BackwardApply);
+    let cumulative = problem.momentum.is_none() && problem.running_mean != 0;
+    let mut p = NormParams {
+        input: problem.input.address as u64,
+        second: second.address as u64,
+        output: output.address as u64,
+        grad_residual: problem.grad_residual.address as u64,
+        mask: problem.mask.address as u64,
+        relu_bits: problem.relu_bits as u64,
+        weight: problem.weight as u64,
+        bias: problem.bias as u64,
+        running_mean: problem.running_mean as u64,
+        running_var: problem.running_var as u64,
+        batches_tracked: problem.batches_tracked as u64,
+        grad_weight: problem.grad_weight as u64,
+        grad_bias: problem.grad_bias as u64,
+        saved: problem.saved as u64,
+        records_in: if reads_records { problem.records as u64 } else { 0 },
+        record_out: if reads_records { 0 } else { problem.records as u64 },
+        slots: workspace.slots,
+        eps: problem.eps,
+        momentum: problem.momentum.unwrap_or(0.0),
+        channels: problem.channels as u32,
+        ranks: if problem.training { problem.ranks as u32 } else { 0 },
+        parameter_type: real_type(problem.parameter_dtype).0,
+        running_type: real_type(problem.running_dtype).0,
+        training: problem.training.into(),
+        relu: problem.relu.into(),
+        cumulative: cumulative.into(),
+        advances: (problem.batches_tracked != 0 && !cumulative).into(),
+        tune: knob("BN_TUNE", 1) as u32,
+        position_dims: problem.ndim as u32 - 1,
+        ..Zeroable::zeroed()
+    };
+    let mut bits = Tensor::default();
+    for dim in 0..problem.ndim {
+        bits.strides[dim] = problem.extents[dim + 1..problem.ndim].iter().product::<u64>() as i64;
+    }
+    let tensors = [problem.input, second, output, problem.grad_residual, problem.mask, bits];
+    let position_dims = (0..problem.ndim).rev().filter(|&dim| dim != problem.channel_dim);
+    for (i, dim) in position_dims.enumerate() {
+        p.extents[i] = problem.extents[dim].into();
+        for (strides, tensor) in p.strides.iter_mut().zip(&tensors) {
+            strides.position[i] = tensor.strides[dim];
+        }
+    }
+    for (strides, tensor) in p.strides.iter_mut().zip(&tensors) {
+        strides.channel = tensor.strides[problem.channel_dim];
+    }
+    p
+}
+
+struct Planner<'a> {
+    problem: &'a BatchNorm,
+    gpu: &'a Gpu,
+    workspace: Workspace,
+    backward: bool,
+    p: NormParams,
+    launches: Vec<Launch>,
+}
+
+pub fn plan(problem: &BatchNorm, gpu: &Gpu, arena: &mut Arena) -> Vec<Launch> {
+    let workspace = Workspace::new(problem, arena);
+    let backward = matches!(problem.stage, Stage::Backward | Stage::BackwardReduce | Stage::BackwardApply);
+    let p = parameters(problem, backward, &workspace);
+    let mut planner = Planner { problem, gpu, workspace, backward, p, launches: Vec::new() };
+    let dense = Dense::new(problem);
+    if dense.as_ref().and_then(|dense| planner.resident(dense)).is_none() {
+        planner.passes(dense.and_then(|dense| dense.for_passes()));
+    }
+    if p.cumulative != 0 && problem.training {
+        planner.p = NormParams { channels: 0, advances: 1, ..p };
+        planner.conclude(0);
+    }
+    planner.launches
+}
+
+impl Planner<'_> {
+    fn push(&mut self, module: &'static Module, variant: &[&str], blocks: u64) {
+        let most = if self.problem.max_sms == 0 { u64::MAX } else { self.problem.max_sms.into() };
+        self.launches.push(Launch::new(module.variant(variant), blocks.min(most), NORM_THREADS, &self.p));
+        self.p.advances = 0;
+    }
+
+    fn resident(&mut self, dense: &Dense) -> Option<()> {
+        let Self { problem, gpu, backward, p, .. } = *self;
+        let whole = matches!(problem.stage, Stage::Forward | Stage::Backward) && problem.training;
+        let has_slots = self.workspace.slots_per_channel >= 2;
+        if !(whole && gpu.cooperative && has_slots && p.output != 0 && problem.dtype != DType::F64)
+            || knob("BN_PASSES", 0) == 1
+        {
+            return None;
+        }
+        let lanes = 16 / problem.dtype.size() as u32;
+        // Three floats for each lane, a count for each thread, and a little for the warps' totals.
+        let scratch_bytes = NORM_THREADS * (12 * lanes + 4) + 512;
+        let ring = ((gpu.shared_bytes - scratch_bytes) / GROUP_BYTES).min(knob("BN_RING", 99) as u32);
+        let extra_tensor = if backward { p.grad_residual != 0 } else { p.second != 0 };
+        let chip = Chip {
+            sms: if problem.max_sms == 0 { gpu.sms } else { problem.max_sms.min(gpu.sms) }.into(),
+            most_parts: self.workspace.slots_per_channel - 1,
+            items: GROUP_PACKETS / if backward { 2 } else { 1 },
+            held_groups: ring + if lanes == 4 { REGISTER_GROUPS_WIDE } else { REGISTER_GROUPS_NARROW },
+            streams: 1 + u32::from(extra_tensor),
+        };
+        let (tiling, teams) = dense.for_resident(gpu, &chip)?;
+        if knob("SHOW", 0) == 1 {
+            eprintln!(
+                "sc {} slices {} teams {teams} parts {} groups {}",
+                tiling.slice_channels, tiling.slices, tiling.parts, tiling.groups
+            );
+        }
+        let ring_groups = ring.min(tiling.groups);
+        let p = NormParams {
+            tiling,
+            ring_groups,
+            prefetch_groups: (knob("BN_PREFETCH", 3) as u32).min(tiling.groups),
+            ..p
+        };
+        let module = if backward { &kernels::BATCHNORM_BACKWARD } else { &kernels::BATCHNORM_FORWARD };
+        let fused = if problem.relu || extra_tensor { "_fused" } else { "" };
+        let kernel = module.variant(&[real_type(problem.dtype).1, fused]);
+        let launch = Launch::new(kernel, teams * u64::from(tiling.parts), NORM_THREADS, &p);
+        self.launches.push(launch.shared(ring_groups * GROUP_BYTES).cooperative(tiling.parts > 1));
+        Some(())
+    }
+
+    fn passes(&mut self, dense: Option<Tiling>) {
+        let Self { problem, p, .. } = *self;
+        let sums = match problem.stage {
+            Stage::Forward => problem.training,
+            Stage::Backward => problem.training || p.grad_weight != 0 || p.grad_bias != 0,
+            Stage::Statistics | Stage::BackwardReduce => true,
+            Stage::Merge => return self.conclude(problem.ranks),
+            Stage::Apply | Stage::BackwardApply => false,
+        };
+        if problem.positions() == 0 {
+            if sums || problem.stage == Stage::Forward {
+                self.conclude(0);
+            }
+            return;
+        }
+        let direction = if self.backward { "backward_" } else { "forward_" };
+        let variant = [direction, real_type(problem.dtype).1, if dense.is_some() { "" } else { "_strided" }];
+        let tiling = dense.unwrap_or_else(|| tiling::strided(problem));
+        let (slices, groups) = (u64::from(tiling.slices), tiling.all_groups(PASS_PACKETS));
+        if sums {
+            match problem.stage {
+                Stage::Forward if p.saved == 0 => self.p.saved = self.workspace.record,
+                Stage::Backward => self.p.record_out = self.workspace.record,
+                _ => {}
+            }
+            // Four blocks for each SM hide the latency, and a block sums at least two groups to repay its merge.
+            let to_fill = (u64::from(self.gpu.sms) * 4 / slices).min(groups / 2);
+            let parts = to_fill.max(groups.div_ceil(MAX_STEPS / 4 / u64::from(PASS_PACKETS)));
+            self.p.tiling = tiling.split(parts.min(self.workspace.slots_per_channel), PASS_PACKETS);
+            let parts = u64::from(self.p.tiling.parts);
+            self.push(&kernels::BATCHNORM_REDUCE, &variant, slices * parts);
+            if parts > 1 {
+                self.conclude(parts);
+            }
+            self.p.records_in = self.p.record_out;
+        }
+        if p.output == 0 && p.grad_residual == 0 {
+            return;
+        }
+        // Short blocks keep DRAM's reads and writes close together. Two groups repay the coefficients.
+        let parts = groups.div_ceil(knob("BN_APPLY", 2)).min(super::MAX_BLOCKS / slices);
+        self.p.tiling = tiling.split(parts, PASS_PACKETS);
+        self.push(&kernels::BATCHNORM_APPLY, &variant, slices * u64::from(self.p.tiling.parts));
+        if dense.is_none() && !self.backward && p.relu_bits != 0 {
+            let (run, width) = (problem.inner().into(), problem.channels.into());
+            self.p.tiling = Tiling { run, width, packets: problem.positions() * problem.channels, ..tiling };
+            let blocks = problem.relu_bits_size().div_ceil(NORM_THREADS.into());
+            self.push(&kernels::BATCHNORM_BITS, &[real_type(problem.dtype).1], blocks);
+        }
+    }
+
+    /// Merges `entries` slots or records for each channel.
+    fn conclude(&mut self, entries: u64) {
+        let each = (u64::from(NORM_THREADS) / entries.max(1).next_power_of_two()).max(1);
+        self.p.tiling.slice_channels = each as u32;
+        self.p.tiling.parts = entries as u32;
+        let variant = match (self.backward, self.problem.dtype) {
+            (false, _) => "forward",
+            (true, DType::F64) => "backward_f64",
+            (true, _) => "backward",
+        };
+        self.push(&kernels::BATCHNORM_CONCLUDE, &[variant], u64::from(self.p.channels).div_ceil(each));
+    }
+}

@@ -1,0 +1,194 @@
+//! How to cut a tensor into slices of channels, and slices into blocks' parts.
+
+use super::super::{Gpu, knob};
+use crate::cuda::params::batchnorm::*;
+use crate::problem::BatchNorm;
+
+const THREADS: u64 = NORM_THREADS as u64;
+/// A thread sums in float32, so it gets no more packets than keep that accurate.
+pub const MAX_STEPS: u64 = 4096;
+/// The passes' slices are up to 1 KB wide: enough for DRAM, with few coefficients for a block to work out.
+const PASS_WIDTH: u64 = 64;
+
+fn gcd(a: u64, b: u64) -> u64 {
+    if b == 0 { a } else { gcd(b, a % b) }
+}
+
+impl Tiling {
+    /// Shares each slice among at most `parts` blocks, in groups of `items` packets for each thread.
+    pub fn split(mut self, parts: u64, items: u32) -> Self {
+        let groups = self.all_groups(items);
+        self.groups = groups.div_ceil(parts.max(1)) as u32;
+        self.parts = groups.div_ceil(self.groups.into()) as u32;
+        self
+    }
+
+    /// The groups in a slice.
+    pub fn all_groups(&self, items: u32) -> u64 {
+        self.packets.div_ceil(u64::from(self.loaders * items)).max(1)
+    }
+}
+
+fn tiling(
+    problem: &BatchNorm,
+    slice_channels: u64,
+    width: u64,
+    pitch: u64,
+    packets: u64,
+    run: u64,
+) -> Tiling {
+    // With one channel to a slice, it does not matter which column a thread meets next.
+    let single = slice_channels == 1;
+    Tiling {
+        width: width.into(),
+        run: if single { 1 } else { run }.into(),
+        pitch,
+        packets,
+        tail: 0,
+        slice_channels: slice_channels as u32,
+        slices: problem.channels.div_ceil(slice_channels) as u32,
+        parts: 1,
+        loaders: if single { THREADS } else { THREADS / width * width } as u32,
+        groups: 0,
+    }
+}
+
+/// Single elements, with neighbouring threads along the input's fastest dimension.
+pub fn strided(problem: &BatchNorm) -> Tiling {
+    let even = |most: u64| problem.channels.div_ceil(problem.channels.div_ceil(most));
+    let width = if problem.inner() == 1 { even(THREADS / 2) } else { 1 };
+    tiling(problem, width, width, 0, problem.positions() * width, 1)
+}
+
+/// A problem whose tensors can all be read in the same 16-byte packets.
+pub struct Dense<'a> {
+    problem: &'a BatchNorm,
+    lanes: u64,
+    inner: u64,
+    /// The fewest channels that fill whole packets.
+    step: u64,
+}
+
+impl<'a> Dense<'a> {
+    pub fn new(problem: &'a BatchNorm) -> Option<Self> {
+        let BatchNorm { input, output, residual, grad_output, grad_input, grad_residual, .. } = problem;
+        let aligned = [input, output, residual, grad_output, grad_input, grad_residual]
+            .iter()
+            .all(|tensor| tensor.address % 16 == 0);
+        let (lanes, inner) = (16 / problem.dtype.size(), problem.inner());
+        // The kernels count packets in 32 bits, with room to run past the end.
+        let countable = problem.positions() * problem.channels / lanes < 1 << 31;
+        (aligned && countable && problem.is_dense() && !problem.mask.is_present()).then(|| Self {
+            problem,
+            lanes,
+            inner,
+            step: lanes / gcd(inner, lanes),
+        })
+    }
+
+    /// Slices of `channels`, if a block's threads cover a row of one and its scratch holds their coefficients.
+    fn sliced(&self, channels: u64) -> Option<Tiling> {
+        let Self { problem, lanes, inner, step } = *self;
+        let elements = problem.positions() * problem.channels;
+        let tiling = if channels >= problem.channels {
+            // One slice is the whole tensor, so rows can be taken together until they fill whole packets.
+            let row = problem.channels * inner;
+            let width = if problem.channels == 1 { 1 } else { row / gcd(row, lanes) };
+            let whole = tiling(problem, problem.channels, width, width, elements / lanes, inner);
+            Tiling { tail: (elements % lanes) as u32, ..whole }
+        } else if problem.channels.is_multiple_of(step) {
+            let width = channels * inner / lanes;
+            tiling(problem, channels, width, problem.channels * inner / lanes, problem.outer() * width, inner)
+        } else {
+            return None;
+        };
+        (tiling.loaders > 0 && u64::from(tiling.slice_channels) <= THREADS * lanes / 2).then_some(tiling)
+    }
+
+    /// Slices as even as they can be, at most `width` packets wide unless the narrowest is wider.
+    fn up_to(&self, width: u64) -> Option<Tiling> {
+        let most = (width * self.lanes / self.inner / self.step).max(1);
+        let steps = self.problem.channels.div_ceil(self.step);
+        self.sliced(steps.div_ceil(steps.div_ceil(most)) * self.step).or_else(|| self.sliced(u64::MAX))
+    }
+
+    pub fn for_passes(&self) -> Option<Tiling> {
+        self.up_to(knob("BN_PASS_WIDTH", PASS_WIDTH))
+    }
+
+    /// The tiling and the number of teams with which the resident kernel should be fastest.
+    pub fn for_resident(&self, gpu: &Gpu, chip: &Chip) -> Option<(Tiling, u64)> {
+        let mut best: Option<(f64, Tiling, u64)> = None;
+        let mut previous = 0;
+        let forced = knob("BN_WIDTH", 0);
+        for width in [256, 128, 64, 32, 16, 8, 4].map(|w| if forced > 0 { forced } else { w }) {
+            let Some(whole) = self.up_to(width).filter(|tiling| tiling.slices != previous) else { continue };
+            previous = whole.slices;
+            let most_teams = u64::from(whole.slices).min(chip.sms);
+            let forced = knob("BN_TEAMS", 0);
+            // Each count of parts is tried once, with as many teams as it allows.
+            let mut teams = 0;
+            while teams < most_teams {
+                teams = (chip.sms / (chip.sms / (teams + 1))).min(most_teams);
+                let tiling = whole.split((chip.sms / teams).min(chip.most_parts), chip.items);
+                let cost = chip.cost(gpu, &tiling, teams);
+                let cost = if forced > 0 { teams.abs_diff(forced) as f64 } else { cost };
+                let accurate = u64::from(tiling.groups) * u64::from(chip.items) <= MAX_STEPS;
+                if accurate && best.is_none_or(|(least, ..)| cost < least) {
+                    best = Some((cost, tiling, teams));
+                }
+            }
+        }
+        best.map(|(_, tiling, teams)| (tiling, teams))
+    }
+}
+
+/// What the resident kernel has to work with.
+pub struct Chip {
+    pub sms: u64,
+    pub most_parts: u64,
+    /// Packets of each tensor in a group.
+    pub items: u32,
+    /// Groups that a block holds in registers and shared memory.
+    pub held_groups: u32,
+    /// The tensors that are read or written only once.
+    pub streams: u32,
+}
+
+impl Chip {
+    /// An estimate of the time, as the bytes that DRAM would move in it. The constants are fitted on an H200.
+    fn cost(&self, gpu: &Gpu, tiling: &Tiling, teams: u64) -> f64 {
+        /// One SM draws at most this share of the bandwidth.
+        const SM_SHARE: f64 = 1.0 / 90.0;
+        /// The time between the two phases, for a block that is alone, and for each hop of an exchange.
+        const PAUSE: f64 = 6e6;
+        const HOP: f64 = 3e6;
+        let packet_bytes = f64::from(tiling.loaders * 16);
+        let group_bytes = packet_bytes * f64::from(GROUP_PACKETS);
+        let moved =
+            f64::from(tiling.groups) * packet_bytes * f64::from(GROUP_PACKETS + self.streams * self.items);
+        let again = f64::from(tiling.groups.saturating_sub(self.held_groups)) * group_bytes;
+        // A narrow slice wastes DRAM bursts, and an uneven one parts of sectors too.
+        let row_bytes = tiling.width.value as f64 * 16.0;
+        let whole_sectors = (tiling.width.value | tiling.pitch).is_multiple_of(2);
+        let waste = if tiling.slices == 1 {
+            1.0
+        } else {
+            1.0 + (44.0 / row_bytes).powi(2) + if whole_sectors { 0.0 } else { 16.0 / row_bytes }
+        };
+        let hops = match tiling.parts {
+            1 => 0.0,
+            parts if parts * tiling.slice_channels <= 2 * NORM_THREADS => 1.0,
+            _ => 2.0,
+        };
+        let round = |teams: u64| {
+            let blocks = (teams * u64::from(tiling.parts)) as f64;
+            // About half of L2 still holds what was read last, and serves it at a third of the cost.
+            let cached = again.min(gpu.l2_bytes as f64 / 2.0 / blocks);
+            let each = moved + again - cached * 2.0 / 3.0;
+            each * blocks.max(1.0 / SM_SHARE) * waste + PAUSE + hops * HOP
+        };
+        let (full, rest) = (u64::from(tiling.slices) / teams, u64::from(tiling.slices) % teams);
+        full as f64 * round(teams) + if rest > 0 { round(rest) } else { 0.0 }
+    }
+}

@@ -1,0 +1,110 @@
+//! The median family: a thread, a group or a team of blocks for each row, by its length.
+
+use super::bracket::Bracket;
+use super::rows::{self, OnChip};
+use super::{Arena, Gpu, Launch, knob};
+use crate::cuda::kernels::{self, Kernel};
+use crate::cuda::params::select::*;
+use crate::problem::{DType, Interpolation, NanRule, Select, Target};
+use bytemuck::Zeroable;
+
+const NETWORK_THREADS: u32 = 128;
+const ANY_NETWORKS: [(u64, &str); 4] = [(8, "_any8"), (16, "_any16"), (32, "_any32"), (64, "_any64")];
+const MEDIAN_NETWORKS: [(u64, &str); 7] = [
+    (6, "_median6"),
+    (10, "_median10"),
+    (16, "_median16"),
+    (20, "_median20"),
+    (26, "_median26"),
+    (32, "_median32"),
+    (50, "_median50"),
+];
+
+fn network(problem: &Select) -> Option<Kernel> {
+    let (dtype, n) = (problem.rows.dtype, problem.rows.n());
+    let median = matches!(problem.target, Target::LowerMedian | Target::MeanMedian)
+        && (problem.nan == NanRule::Spreads || !dtype.is_float())
+        && matches!(dtype.size(), 2 | 4);
+    let medians = if median { &MEDIAN_NETWORKS[..] } else { &[] };
+    // Sixty-four 64-bit keys do not fit a thread's registers twice.
+    let others = &ANY_NETWORKS[..if dtype.size() == 8 { 3 } else { 4 }];
+    let (_, name) = medians.iter().chain(others).find(|(most, _)| n <= *most)?;
+    Some(kernels::SELECT_NETWORK.variant(&[rows::width(dtype), name]))
+}
+
+fn on_chip(problem: &Select, gpu: &Gpu) -> Option<OnChip> {
+    OnChip::new(&problem.rows, gpu, problem.rows.n(), 0, true)
+}
+
+/// The targets, in batches of at most `most`.
+fn batches(problem: &Select, most: u64) -> impl Iterator<Item = Targets> {
+    let mut targets = Targets {
+        values: problem.values as u64,
+        indices: problem.indices as u64,
+        wide_indices: (problem.index_dtype == DType::I64).into(),
+        nan: match problem.nan {
+            NanRule::Spreads => NAN_SPREADS,
+            NanRule::Skipped => NAN_SKIPPED,
+            NanRule::RanksLast => NAN_RANKS_LAST,
+        },
+        ..Zeroable::zeroed()
+    };
+    let mut host_q: &[f64] = &[];
+    match &problem.target {
+        Target::LowerMedian => targets.kind = TARGET_LOWER_MEDIAN,
+        Target::MeanMedian => targets.kind = TARGET_MEAN_MEDIAN,
+        Target::Rank(rank) => (targets.kind, targets.rank) = (TARGET_RANK, *rank),
+        Target::Quantiles(quantiles) => {
+            targets.kind = match quantiles.interpolation {
+                Interpolation::Linear => TARGET_LINEAR,
+                Interpolation::Lower => TARGET_LOWER,
+                Interpolation::Higher => TARGET_HIGHER,
+                Interpolation::Nearest => TARGET_NEAREST,
+                Interpolation::Midpoint => TARGET_MIDPOINT,
+            };
+            targets.device_q = quantiles.device as u64;
+            targets.wide_q = (quantiles.dtype == DType::F64).into();
+            targets.single_precision = quantiles.single_precision.into();
+            host_q = &quantiles.host;
+        }
+    }
+    let (all, most) =
+        (problem.target.count(), if host_q.is_empty() { most } else { most.min(MOST_HOST_Q as u64) });
+    (0..all).step_by(most as usize).map(move |first| {
+        let mut batch = targets;
+        (batch.first, batch.count) = (first as u32, most.min(all - first) as u32);
+        batch.host_q.iter_mut().zip(host_q.iter().skip(first as usize)).for_each(|(to, q)| *to = *q);
+        batch
+    })
+}
+
+pub fn workspace_size(problem: &Select) -> u64 {
+    // What fits the least shared memory fits any.
+    if on_chip(problem, &Gpu::PORTABLE).is_some() {
+        0
+    } else {
+        Arena::measure(|arena| Bracket::new(&problem.rows, arena))
+    }
+}
+
+pub fn plan(problem: &Select, gpu: &Gpu, arena: &mut Arena) -> Vec<Launch> {
+    let rows = &problem.rows;
+    let input = rows::input(rows, rows::ascending(rows.dtype, false));
+    if let Some(kernel) = network(problem) {
+        let offset = |i| if i < input.n { rows.reduced.offset(i) * rows.dtype.size() as i64 } else { 0 };
+        let offsets = std::array::from_fn(|i| offset(i as u64));
+        let blocks = input.rows.div_ceil(u64::from(NETWORK_THREADS) * knob("NET_ROWS", 1));
+        let launch = |targets| {
+            Launch::new(kernel, blocks, NETWORK_THREADS, &NetworkParams { input, targets, offsets })
+        };
+        return batches(problem, u64::MAX).map(launch).collect();
+    }
+    if let Some(chip) = on_chip(problem, gpu) {
+        let kernel = kernels::SELECT_HISTOGRAM.variant(&[rows::width(rows.dtype)]);
+        let launch =
+            |targets| chip.launch(kernel, rows, &SelectParams { input, targets, grouping: chip.grouping });
+        return batches(problem, u64::MAX).map(launch).collect();
+    }
+    let bracket = Bracket::new(rows, arena);
+    batches(problem, MOST_BRACKETS.into()).flat_map(|targets| bracket.launches(gpu, input, targets)).collect()
+}
