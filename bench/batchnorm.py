@@ -22,15 +22,19 @@ class BatchNorm:
     residual: bool = False
 
     def trial(self, setup: Setup) -> Trial:
-        x, dy = (filled(self.shape, self.dtype, "normal") for _ in range(2))
-        skip = filled(self.shape, self.dtype, "normal") if self.residual else x
+        x, dy = (filled(self.shape, self.dtype, "normal", setup.device) for _ in range(2))
+        skip = filled(self.shape, self.dtype, "normal", setup.device) if self.residual else x
         # Each channel has its own scale and mean, and dy follows x, so that no term can be left out.
-        scale, shift = torch.rand(2, self.shape[1], *[1] * (x.ndim - 2), device="cuda").mul_(2).add_(0.5)
+        scale, shift = (
+            torch.rand(2, self.shape[1], *[1] * (x.ndim - 2), device=setup.device).mul_(2).add_(0.5)
+        )
         dy.add_(x, alpha=0.5).add_(0.5)
         x.mul_(scale).add_(shift)
         if self.channels_last:
             x, dy, skip = (t.contiguous(memory_format=torch.channels_last) for t in (x, dy, skip))
-        weight, bias, mean, variance = (torch.rand(self.shape[1], device="cuda").add_(0.5) for _ in range(4))
+        weight, bias, mean, variance = (
+            torch.rand(self.shape[1], device=setup.device).add_(0.5) for _ in range(4)
+        )
         training = self.phase != "eval"
         leaves = [t.requires_grad_(training) for t in (x, weight, bias, skip)[: 3 + self.residual]]
 
@@ -61,8 +65,8 @@ class BatchNorm:
             image = rows.view(1, -1, 1, rows.shape[1]).permute(0, 3, 1, 2)
             return finish(F.batch_norm(image, *a).permute(0, 2, 3, 1).reshape(rows.shape))
 
-        peers = {"torch": timed(stock), "torch-no-cudnn": timed(native)}
-        if x.ndim == 2:  # PyTorch hands cuDNN only inputs of three or more dimensions.
+        peers = {"torch": timed(stock)} | ({"torch-no-cudnn": timed(native)} if x.is_cuda else {})
+        if x.is_cuda and x.ndim == 2:  # PyTorch hands cuDNN only inputs of three or more dimensions.
             peers["cudnn-nhwc"] = timed(as_image)
         if setup.compile:
             torch.compiler.reset()
@@ -80,6 +84,7 @@ class BatchNorm:
         fusion = ({"activation": "relu"} if self.relu else {}) | ({"residual": skip} if self.residual else {})
         tensors = (2, 1 + self.residual) if self.phase == "backward" else (1 + self.residual, 1)
         return Trial(
+            x,
             timed(lambda *a: ferrostat.torch.batch_norm(*a, **fusion)),
             peers,
             agrees,

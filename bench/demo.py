@@ -17,7 +17,8 @@ Line = tuple[str, tuple[float, ...] | None]
 
 
 def on_gpu() -> Iterator[Line]:
-    from bench.trial import Setup, measure
+    from bench.device import measure
+    from bench.trial import Setup
     from bench.workloads import WORKLOADS
 
     for name, title in HEADLINES.items():

@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import cupy
 import torch
 
 from bench.timing import host_us, median_of
+from bench.trial import Trial
 
 _STREAMING = cupy.RawModule(
     code=r"""
@@ -124,3 +126,22 @@ class BusyStream:
             self._kernel((self.SMS,), (512,), (self.MICROSECONDS * 1000,), shared_mem=32 << 10)
         # About 25 microseconds, so that the blocks are in place before the timed call starts.
         torch.cuda._sleep(50_000)
+
+
+def measure(trial: Trial, clock: Callable[[Callable[[], object]], float] = device_us) -> dict[str, Any]:
+    """Microseconds for the floor, each peer and ferrostat. Only a call whose result checks out is timed."""
+    row: dict[str, Any] = {"read": trial.read, "written": trial.written, "peers": {}, "peers_failed": {}}
+    row["floor"] = floor_us(trial.read, trial.written)
+    for peer, call in trial.peers.items():
+        try:
+            if trial.agrees(call()):
+                row["peers"][peer] = clock(call)
+            else:
+                row["peers_failed"][peer] = "wrong result"
+        except (RuntimeError, MemoryError) as error:
+            row["peers_failed"][peer] = str(error)[:200]
+    poison_free_memory()
+    result = trial.ours()
+    if trial.agrees(result) and trial.keeps_contract(result):
+        return row | {"ours": clock(trial.ours), "scratch": scratch_bytes(trial.ours)}
+    return row | {"failed": "wrong result"}

@@ -16,8 +16,8 @@ PATIENCE_SECONDS = 120
 
 
 def _workloads(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    from bench.device import device_us, eager_us
-    from bench.trial import Setup, measure
+    from bench.device import device_us, eager_us, measure
+    from bench.trial import Setup
     from bench.workloads import WORKLOADS
 
     names = [name for name in WORKLOADS if re.search(options.only, name)]

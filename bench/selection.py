@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import cupy
-import ferrostat.cupy
 import ferrostat.torch
 import torch
 
@@ -22,7 +20,7 @@ class TopK:
     fill: str = "normal"
 
     def trial(self, setup: Setup) -> Trial:
-        x = filled(self.shape, self.dtype, self.fill)
+        x = filled(self.shape, self.dtype, self.fill, setup.device)
         arguments = (x, self.k, self.dim, self.largest, self.ordered)
         peers: Calls = {"torch": lambda: torch.topk(*arguments)}
         if setup.rivals and self.dim == -1 and x.ndim == 2:
@@ -48,7 +46,7 @@ class TopK:
             return lowest and (not self.ordered or bool(rising.all()))
 
         written = expected.numel() * (x.element_size() + 8)
-        return Trial(lambda: ferrostat.torch.topk(*arguments), peers, agrees, x.nbytes, written, stable)
+        return Trial(x, lambda: ferrostat.torch.topk(*arguments), peers, agrees, x.nbytes, written, stable)
 
 
 @dataclass
@@ -63,18 +61,22 @@ class Select:
     fill: str = "normal"
 
     def trial(self, setup: Setup) -> Trial:
-        x = filled(self.shape, self.dtype, self.fill)
-        extra = torch.tensor(self.argument, device="cuda") if self.op == "quantile" else self.argument
+        x = filled(self.shape, self.dtype, self.fill, setup.device)
+        extra = torch.tensor(self.argument, device=setup.device) if self.op == "quantile" else self.argument
         arguments = [a for a in (x, extra, self.dim) if a is not None]
         peers: Calls = {"torch": lambda: getattr(torch, self.op)(*arguments)}
-        if self.dtype != bf16 and self.op != "kthvalue":
+        if x.is_cuda and self.dtype != bf16 and self.op != "kthvalue":
+            import cupy
+
             on_cupy = [cupy.asarray(a) if isinstance(a, torch.Tensor) else a for a in arguments]
             peers["cupy"] = lambda: getattr(cupy, self.op)(*on_cupy)
         expected = peers["torch"]()
         outputs = expected if isinstance(expected, tuple) else (expected,)
 
         def agrees(result: object) -> bool:
-            if isinstance(result, cupy.ndarray):  # CuPy averages the middle two: timed, not compared.
+            if not isinstance(
+                result, torch.Tensor | tuple
+            ):  # CuPy averages the middle two: timed, not compared.
                 return True
             if self.op == "quantile":
                 return torch.allclose(result, expected, rtol=1e-6, atol=1e-9)
@@ -84,6 +86,7 @@ class Select:
             return same(result[0], expected[0]) and same(found, expected[0])
 
         return Trial(
+            x,
             lambda: getattr(ferrostat.torch, self.op)(*arguments),
             peers,
             agrees,
@@ -99,9 +102,14 @@ class CupyStack:
     shape: tuple[int, ...]
 
     def trial(self, setup: Setup) -> Trial:
-        x = cupy.asarray(filled(self.shape, f32, "normal").mul_(300).add_(5000)).astype(cupy.uint16)
+        import cupy
+        import ferrostat.cupy
+
+        frames = filled(self.shape, f32, "normal", setup.device).mul_(300).add_(5000)
+        x = cupy.asarray(frames).astype(cupy.uint16)
         expected = cupy.median(x, axis=0)
         return Trial(
+            x,
             lambda: ferrostat.cupy.median(x, axis=0),
             {"cupy": lambda: cupy.median(x, axis=0)},
             lambda result: result.dtype == expected.dtype and bool((result == expected).all()),

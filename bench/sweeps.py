@@ -51,7 +51,7 @@ def _topk_trial(x: torch.Tensor, k: int, dim: int, ordered: bool) -> Trial:
         return complete and in_order and torch.equal(x.gather(dim, indices), values)
 
     written = x.numel() // x.shape[dim] * k * (x.element_size() + 8)
-    return Trial(lambda: ferrostat.torch.topk(x, k, dim, sorted=ordered), {}, agrees, x.nbytes, written)
+    return Trial(x, lambda: ferrostat.torch.topk(x, k, dim, sorted=ordered), {}, agrees, x.nbytes, written)
 
 
 def topk() -> Iterator[Cell]:
@@ -84,7 +84,7 @@ def _rank_trial(x: torch.Tensor, dim: int, call: Callable[..., Any], fractions: 
 
     outputs = call(x, dim)
     written = sum(t.nbytes for t in outputs) if isinstance(outputs, tuple) else outputs.nbytes
-    return Trial(lambda: call(x, dim), {}, agrees, x.nbytes, written)
+    return Trial(x, lambda: call(x, dim), {}, agrees, x.nbytes, written)
 
 
 def median() -> Iterator[Cell]:
