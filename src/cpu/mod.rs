@@ -1,44 +1,78 @@
 //! The operations on host memory.
+//!
+//! Control flow is compiled once for each key width or element type. Only the loops in the two `kernels`
+//! modules are also compiled for each SIMD level.
 
 mod batchnorm;
 mod number;
-mod plain;
-mod target;
+mod scratch;
+mod select;
+mod strided;
+#[cfg(test)]
+mod tests;
+mod threads;
 
 use crate::error::Result;
 use crate::problem::Problem;
+use fearless_simd::Level;
 
 /// Runs a problem that is not empty on at most `threads` threads, or on every core for 0.
 ///
 /// # Safety
 /// The problem's addresses are host buffers of the sizes that it describes.
 pub unsafe fn run(problem: &Problem, threads: usize) -> Result<()> {
-    // SAFETY: passed on from the caller; each row or channel writes only its own results.
-    unsafe {
-        match problem {
-            Problem::TopK(p) => spread(threads, p.rows.count(), p.rows.n(), &|row| plain::topk(p, row)),
-            Problem::Select(p) => spread(threads, p.rows.count(), p.rows.n(), &|row| plain::select(p, row)),
-            Problem::BatchNorm(p) => {
-                let momentum = batchnorm::begin(p);
-                spread(threads, p.channels, p.positions(), &|c| batchnorm::channel(p, c, momentum));
+    let threads = if threads == 0 { threads::cores() } else { threads.min(threads::cores()) };
+    // SAFETY: passed on from the caller.
+    unsafe { Cpu { level: Level::new(), threads, tuning: &TUNING }.run(problem) }
+}
+
+/// What some part of a call may use.
+#[derive(Clone, Copy, Debug)]
+struct Cpu {
+    level: Level,
+    threads: usize,
+    tuning: &'static Tuning,
+}
+
+/// Where one method gives way to another. Tests shrink these, to reach every method with small inputs.
+#[derive(Debug)]
+struct Tuning {
+    /// The fewest elements that are worth a thread.
+    grain: usize,
+    /// The longest row for a sorting network.
+    network_row: usize,
+    /// The longest row that is selected from as a whole, without a bracket.
+    cached_row: usize,
+    /// How far a bracket reaches to each side, in standard deviations of a rank in the sample.
+    margin: f64,
+    /// The shortest run of one channel that batchnorm walks by itself.
+    long_run: usize,
+}
+
+const TUNING: Tuning = Tuning {
+    // About 20 us of reading, which is what it takes to wake a thread.
+    grain: 1 << 16,
+    // The network's n log^2 n steps catch up with quickselect near here, and an index still fits 8 bits.
+    network_row: 127,
+    // Two copies of such a row stay in the L2 cache, and a sample of it would leave a wide bracket.
+    cached_row: 1 << 14,
+    // About one bracket in 15,000 misses, and a miss costs about ten passes.
+    margin: 4.0,
+    // Below this, starting and ending a run costs more than a table of coefficients does.
+    long_run: 512,
+};
+
+impl Cpu {
+    /// # Safety
+    /// As for [`run`].
+    unsafe fn run(self, problem: &Problem) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match problem {
+                Problem::TopK(problem) => select::topk(self, problem),
+                Problem::Select(problem) => select::median(self, problem),
+                Problem::BatchNorm(problem) => batchnorm::run(self, problem),
             }
         }
     }
-    Ok(())
-}
-
-/// Runs `count` tasks of `size` elements each.
-fn spread(threads: usize, count: u64, size: u64, task: &(dyn Fn(u64) + Sync)) {
-    if count * size < 1 << 16 {
-        return (0..count).for_each(task);
-    }
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let threads = if threads == 0 { cores } else { threads.min(cores) } as u64;
-    let share = move |i| (count * i / threads..count * (i + 1) / threads).for_each(task);
-    std::thread::scope(|scope| {
-        for i in 1..threads {
-            scope.spawn(move || share(i));
-        }
-        share(0);
-    });
 }

@@ -107,8 +107,13 @@ pub fn infinity(dtype: DType) -> Option<u64> {
     dtype.is_float().then(|| from_f64(dtype, f64::INFINITY))
 }
 
-/// The bits of the positive quiet NaN of a floating type.
-pub fn quiet_nan(dtype: DType) -> u64 {
-    let exponent = from_f64(dtype, f64::INFINITY);
-    exponent | exponent >> 1
+/// As [`from_f64`], but +0 for whatever rounds to a zero, and the positive quiet NaN for a NaN.
+#[inline]
+pub fn canonical(dtype: DType, value: f64) -> u64 {
+    if value.is_nan() {
+        let exponent = from_f64(dtype, f64::INFINITY);
+        return exponent | exponent >> 1;
+    }
+    let bits = from_f64(dtype, value);
+    if bits == 1 << (8 * dtype.size() - 1) { 0 } else { bits }
 }

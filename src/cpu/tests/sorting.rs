@@ -1,7 +1,7 @@
-//! Selection by sorting each row.
+//! The reference for selection: each row is sorted.
 
-use super::number::{self, load_bits, store_bits};
-use super::target::Position;
+use crate::cpu::number::{self, load_bits, store_bits};
+use crate::cpu::select::target::Position;
 use crate::problem::{DType, NanRule, Rows, Select, TopK};
 
 /// An integer that orders as the value does.
@@ -39,10 +39,6 @@ pub unsafe fn topk(p: &TopK, row: u64) {
         for (rank, ..) in &mut all {
             *rank = if p.by_magnitude { rank.abs() } else { *rank } * if p.smallest { 1 } else { -1 };
         }
-        if p.k < n {
-            all.select_nth_unstable(p.k as usize);
-            all.truncate(p.k as usize);
-        }
         all.sort_unstable();
         for j in 0..p.k {
             let (_, index, bits) = all.get(j as usize).copied().unwrap_or((0, u64::MAX, 0));
@@ -75,7 +71,12 @@ pub unsafe fn select(p: &Select, row: u64) {
         if p.indices == 0 {
             bits = match rank(result, bits) {
                 0 => 0,
-                NAN => number::quiet_nan(result),
+                NAN => match result {
+                    DType::F16 => 0x7e00,
+                    DType::BF16 => 0x7fc0,
+                    DType::F32 => 0x7fc0_0000,
+                    _ => 0x7ff8 << 48,
+                },
                 _ => bits,
             };
         }

@@ -1,0 +1,122 @@
+//! Vectors of batchnorm's element types, and the type that each computes in.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{f32x8, f64x8, u16x8, u32x8};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+/// The elements in a vector. It is the same at every SIMD level, and so are the order of the sums and the results.
+pub const LANES: usize = 8;
+
+/// Float64 for float64 input, and float32 for the rest.
+pub trait Real: SimdFloatElement + Into<f64> + Send + Sync {
+    type Vector<S: Simd>: SimdFloat<S, Element = Self, Array = [Self; LANES]>;
+
+    fn nearest(value: f64) -> Self;
+    fn widen<S: Simd>(vector: Self::Vector<S>) -> f64x8<S>;
+}
+
+impl Real for f32 {
+    type Vector<S: Simd> = f32x8<S>;
+
+    fn nearest(value: f64) -> Self {
+        value as f32
+    }
+
+    #[inline(always)]
+    fn widen<S: Simd>(vector: f32x8<S>) -> f64x8<S> {
+        let (low, high) = vector.widen();
+        low.combine(high)
+    }
+}
+
+impl Real for f64 {
+    type Vector<S: Simd> = f64x8<S>;
+
+    fn nearest(value: f64) -> Self {
+        value
+    }
+
+    #[inline(always)]
+    fn widen<S: Simd>(vector: f64x8<S>) -> f64x8<S> {
+        vector
+    }
+}
+
+pub type Vector<T, S> = <<T as Element>::Real as Real>::Vector<S>;
+
+pub trait Element: Copy + Default + Send + Sync {
+    type Real: Real;
+
+    fn unpack<S: Simd>(simd: S, elements: [Self; LANES]) -> Vector<Self, S>;
+    /// Rounds to nearest, ties to even.
+    fn pack<S: Simd>(simd: S, vector: Vector<Self, S>) -> [Self; LANES];
+}
+
+impl<R: Real> Element for R {
+    type Real = R;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, elements: [R; LANES]) -> R::Vector<S> {
+        R::Vector::load_array(simd, elements)
+    }
+
+    #[inline(always)]
+    fn pack<S: Simd>(_: S, vector: R::Vector<S>) -> [R; LANES] {
+        vector.to_array()
+    }
+}
+
+impl Element for bf16 {
+    type Real = f32;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, elements: [Self; LANES]) -> f32x8<S> {
+        let (low, high) = u16x8::from_slice(simd, elements.reinterpret_cast()).widen();
+        (low.combine(high) << 16).bitcast()
+    }
+
+    #[inline(always)]
+    fn pack<S: Simd>(simd: S, vector: f32x8<S>) -> [Self; LANES] {
+        let bits: u32x8<S> = vector.bitcast();
+        let rounded = (bits + ((bits >> 16) & 1) + 0x7fff) >> 16;
+        let (low, high) = vector.is_nan().select(u32x8::splat(simd, 0x7fc0), rounded).split();
+        let mut elements = [Self::ZERO; LANES];
+        low.relaxed_narrow(high).store_slice(elements.reinterpret_cast_mut());
+        elements
+    }
+}
+
+// `half` uses the same instructions, but checks for them at each call, which keeps it from being inlined.
+impl Element for f16 {
+    type Real = f32;
+
+    #[inline(always)]
+    fn unpack<S: Simd>(simd: S, elements: [Self; LANES]) -> f32x8<S> {
+        #[cfg(target_arch = "x86_64")]
+        if simd.level().as_avx2().is_some() {
+            let bits = u16x8::from_slice(simd, elements.reinterpret_cast());
+            // SAFETY: the AVX2 level includes F16C.
+            return unsafe { std::arch::x86_64::_mm256_cvtph_ps(bits.into()) }.simd_into(simd);
+        }
+        let mut values = [0.0; LANES];
+        elements.convert_to_f32_slice(&mut values);
+        values.simd_into(simd)
+    }
+
+    #[inline(always)]
+    fn pack<S: Simd>(simd: S, vector: f32x8<S>) -> [Self; LANES] {
+        let mut elements = [Self::ZERO; LANES];
+        #[cfg(target_arch = "x86_64")]
+        if simd.level().as_avx2().is_some() {
+            use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtps_ph};
+            // SAFETY: the AVX2 level includes F16C.
+            let bits = unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector.into()) };
+            u16x8::simd_from(simd, bits).store_slice(elements.reinterpret_cast_mut());
+            return elements;
+        }
+        let _ = simd;
+        elements.convert_from_f32_slice(vector.as_slice());
+        elements
+    }
+}

@@ -1,0 +1,286 @@
+//! Batchnorm's loops, compiled for each SIMD level. None fuses a multiply and an add, so all levels agree.
+
+use super::element::{Element, LANES, Real, Vector};
+use crate::cpu::strided::{AHEAD, prefetch};
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch, f64x8};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pass {
+    /// Sums x - centre and its square.
+    Moments,
+    /// Sums the gradient g, and g * (x - centre).
+    GradientSums,
+    /// Writes (x - centre) * scale + shift.
+    Normalise,
+    /// Writes (g - offset - (x - centre) * slope) * scale, or g * scale in eval.
+    Gradients,
+}
+
+/// A channel's coefficients, or a table of each for a block's columns. The centre is the mean as a [`Real`]. The
+/// shift and the offset make up for what that rounding lost.
+#[derive(Clone, Copy, Default)]
+pub struct Coefficients<T> {
+    pub centre: T,
+    pub scale: T,
+    pub shift: T,
+    pub offset: T,
+    pub slope: T,
+}
+
+/// Rows of one operand, `pitch` items apart. A null one is absent.
+#[derive(Clone, Copy)]
+pub struct Plane<T> {
+    pub first: *mut T,
+    pub pitch: usize,
+}
+
+impl<T> Plane<T> {
+    pub const ABSENT: Self = Self { first: std::ptr::null_mut(), pitch: 0 };
+
+    #[inline(always)]
+    pub fn is_present(&self) -> bool {
+        !self.first.is_null()
+    }
+
+    #[inline(always)]
+    pub fn at<Item>(&self, row: usize, column: usize) -> *mut Item {
+        self.first.wrapping_add(row * self.pitch + column).cast()
+    }
+}
+
+/// A matrix in which each column belongs to one channel.
+///
+/// Whoever makes one vouches that each present plane has `rows` rows of `width` elements, and each table
+/// `width` items. Outputs may be inputs, so they are all raw pointers.
+#[derive(Clone, Copy)]
+pub struct Block<T: Element> {
+    pub rows: usize,
+    /// A multiple of [`LANES`].
+    pub width: usize,
+    pub input: Plane<T>,
+    /// The residual, or the output's gradient.
+    pub second: Plane<T>,
+    /// The output, or the input's gradient.
+    pub output: Plane<T>,
+    pub grad_residual: Plane<T>,
+    /// A byte for each element.
+    pub mask: Plane<u8>,
+    /// A byte for each 16 bytes of elements.
+    pub bits: Plane<u8>,
+    pub tables: Coefficients<*const T::Real>,
+    /// Two tables that the summing passes add to.
+    pub sums: [*mut f64; 2],
+    pub relu: bool,
+    pub training: bool,
+}
+
+/// # Safety
+/// The block is what its type says, and has the planes that the pass needs.
+pub unsafe fn run<T: Element>(level: Level, pass: Pass, block: &Block<T>) {
+    let fused = block.relu
+        || block.mask.is_present()
+        || block.grad_residual.is_present()
+        || (pass == Pass::Normalise && block.second.is_present());
+    macro_rules! call {
+        ($($method:tt)+) => {
+            // SAFETY: passed on from the caller.
+            if fused {
+                dispatch!(level, simd => unsafe { Kernel::<T, _, true> { simd, block: *block }.$($method)+() })
+            } else {
+                dispatch!(level, simd => unsafe { Kernel::<T, _, false> { simd, block: *block }.$($method)+() })
+            }
+        };
+    }
+    match pass {
+        Pass::Moments => call!(sum::<false>),
+        Pass::GradientSums => call!(sum::<true>),
+        Pass::Normalise => call!(normalise),
+        Pass::Gradients => call!(gradients),
+    }
+}
+
+type Mask<T, S> = <Vector<T, S> as SimdBase<S>>::Mask;
+/// A row and a column of the block, at which a whole vector starts. The methods that take one rely on that.
+type Place = (usize, usize);
+
+/// Without `FUSED` there is no mask, ReLU or residual, and the loops do not test for them.
+struct Kernel<T: Element, S, const FUSED: bool> {
+    simd: S,
+    block: Block<T>,
+}
+
+impl<T: Element, S: Simd, const FUSED: bool> Kernel<T, S, FUSED> {
+    /// The elements that one byte of ReLU bits covers.
+    const PER_BYTE: usize = 16 / size_of::<T>();
+
+    #[inline(always)]
+    unsafe fn sum<const GRADIENT: bool>(&self) {
+        let Block { rows, width, input, second, tables, sums, .. } = self.block;
+        // Rows go down together, so the stream that follows them starts that many rows further on.
+        let ahead = (rows * input.pitch.min(width) * size_of::<T>()).max(AHEAD) / size_of::<T>();
+        let ahead = if input.pitch > width { rows * input.pitch } else { ahead };
+        for column in (0..width / LANES).map(|vector| vector * LANES) {
+            // SAFETY: the tables and the planes have a vector at each such place.
+            unsafe {
+                let totals = [sums[0].add(column).cast::<[f64; LANES]>(), sums[1].add(column).cast()];
+                let mut first = f64x8::load_array(self.simd, *totals[0]);
+                let mut products = f64x8::load_array(self.simd, *totals[1]);
+                let centre = self.table(tables.centre, column);
+                let wide_centre = T::Real::widen::<S>(centre);
+                for place in (0..rows).map(|row| (row, column)) {
+                    prefetch(input.at::<T>(place.0, column + ahead));
+                    let mut x = self.load(input, place);
+                    if let Some(valid) = self.valid(place) {
+                        x = valid.select(x, centre);
+                    }
+                    let centred = T::Real::widen::<S>(x) - wide_centre;
+                    let mut factor = centred;
+                    if GRADIENT {
+                        prefetch(second.at::<T>(place.0, column + ahead));
+                        factor = T::Real::widen::<S>(self.gradient(x, place));
+                    }
+                    first += factor;
+                    products += factor * centred;
+                }
+                (*totals[0], *totals[1]) = (first.to_array(), products.to_array());
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn normalise(&self) {
+        let Block { rows, width, input, second, output, bits, relu, .. } = self.block;
+        for row in 0..rows {
+            for place in (0..width / LANES).map(|vector| (row, vector * LANES)) {
+                // SAFETY: the tables and the planes have a vector at each such place.
+                unsafe {
+                    prefetch(input.at::<T>(row, place.1).wrapping_byte_add(AHEAD));
+                    let mut y = self.affine(self.load(input, place), place.1);
+                    if FUSED && second.is_present() {
+                        y += self.load(second, place);
+                    }
+                    if let Some(valid) = self.valid(place) {
+                        y = valid.select(y, self.zero());
+                    }
+                    if FUSED && relu {
+                        let blocked = y.simd_le(self.zero());
+                        y = blocked.select(self.zero(), y);
+                        if bits.is_present() {
+                            self.store_bits(place, !blocked.to_bitmask());
+                        }
+                    }
+                    *output.at(row, place.1) = T::pack(self.simd, y);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn gradients(&self) {
+        let Block { rows, width, input, second, output, grad_residual, tables, training, .. } = self.block;
+        for row in 0..rows {
+            for place @ (_, column) in (0..width / LANES).map(|vector| (row, vector * LANES)) {
+                // SAFETY: the tables and the planes have a vector at each such place.
+                unsafe {
+                    prefetch(input.at::<T>(row, column).wrapping_byte_add(AHEAD));
+                    prefetch(second.at::<T>(row, column).wrapping_byte_add(AHEAD));
+                    let x = self.load(input, place);
+                    let g = self.gradient(x, place);
+                    let mut dx = g;
+                    if training {
+                        let centred = x - self.table(tables.centre, column);
+                        dx = g
+                            - self.table(tables.offset, column)
+                            - centred * self.table(tables.slope, column);
+                    }
+                    dx *= self.table(tables.scale, column);
+                    if let Some(valid) = self.valid(place) {
+                        dx = valid.select(dx, self.zero());
+                    }
+                    if !FUSED || output.is_present() {
+                        *output.at(row, column) = T::pack(self.simd, dx);
+                    }
+                    if FUSED && grad_residual.is_present() {
+                        *grad_residual.at(row, column) = T::pack(self.simd, g);
+                    }
+                }
+            }
+        }
+    }
+
+    /// The normalised value. The backward passes share it, so that they find ReLU's corner where the forward did.
+    #[inline(always)]
+    unsafe fn affine(&self, x: Vector<T, S>, column: usize) -> Vector<T, S> {
+        let Coefficients { centre, scale, shift, .. } = self.block.tables;
+        // SAFETY: the caller's column starts a vector.
+        unsafe { (x - self.table(centre, column)) * self.table(scale, column) + self.table(shift, column) }
+    }
+
+    /// The output's gradient where ReLU and the mask pass it, and else 0.
+    #[inline(always)]
+    unsafe fn gradient(&self, x: Vector<T, S>, place: Place) -> Vector<T, S> {
+        // SAFETY: the caller's place starts a vector.
+        unsafe {
+            let mut g = self.load(self.block.second, place);
+            if FUSED && self.block.bits.is_present() {
+                g = Mask::<T, S>::from_bitmask(self.simd, self.load_bits(place)).select(g, self.zero());
+            } else if FUSED && self.block.relu {
+                g = self.affine(x, place.1).simd_le(self.zero()).select(self.zero(), g);
+            }
+            if let Some(valid) = self.valid(place) {
+                g = valid.select(g, self.zero());
+            }
+            g
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn valid(&self, (row, column): Place) -> Option<Mask<T, S>> {
+        if !FUSED || !self.block.mask.is_present() {
+            return None;
+        }
+        const LOW: u64 = 0x7f7f_7f7f_7f7f_7f7f;
+        // SAFETY: the caller's place starts a vector.
+        let bytes = u64::from_le_bytes(unsafe { *self.block.mask.at(row, column) });
+        // Sets the top bit of each byte that is not 0, then multiplies those bits into the top byte.
+        let tops = (((bytes & LOW) + LOW) | bytes) & !LOW;
+        Some(Mask::<T, S>::from_bitmask(self.simd, tops.wrapping_mul(0x0002_0408_1020_4081) >> 56))
+    }
+
+    #[inline(always)]
+    unsafe fn load_bits(&self, (row, column): Place) -> u64 {
+        let (first, mut bits) = (self.block.bits.at::<u8>(row, column / Self::PER_BYTE), 0);
+        for i in 0..LANES / Self::PER_BYTE {
+            // SAFETY: one of the bytes of the caller's vector.
+            bits |= (u64::from(unsafe { *first.add(i) }) % (1 << Self::PER_BYTE)) << (i * Self::PER_BYTE);
+        }
+        bits
+    }
+
+    #[inline(always)]
+    unsafe fn store_bits(&self, (row, column): Place, bits: u64) {
+        let first = self.block.bits.at::<u8>(row, column / Self::PER_BYTE);
+        for i in 0..LANES / Self::PER_BYTE {
+            // SAFETY: one of the bytes of the caller's vector.
+            unsafe { *first.add(i) = ((bits >> (i * Self::PER_BYTE)) % (1 << Self::PER_BYTE)) as u8 };
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load(&self, plane: Plane<T>, (row, column): Place) -> Vector<T, S> {
+        // SAFETY: the caller's place starts a vector.
+        T::unpack(self.simd, unsafe { *plane.at(row, column) })
+    }
+
+    #[inline(always)]
+    unsafe fn table(&self, table: *const T::Real, column: usize) -> Vector<T, S> {
+        // SAFETY: the caller's column starts a vector.
+        Vector::<T, S>::load_array(self.simd, unsafe { *table.add(column).cast() })
+    }
+
+    #[inline(always)]
+    fn zero(&self) -> Vector<T, S> {
+        Vector::<T, S>::splat(self.simd, T::Real::default())
+    }
+}

@@ -1,0 +1,167 @@
+//! One pass over the tensors, on threads.
+
+use super::element::{Element, LANES};
+use super::kernels::{self, Block, Coefficients, Pass};
+use super::staging::{Bits, View};
+use super::tiling::{Tile, Tiling};
+use crate::cpu::{Cpu, scratch};
+use crate::error::Result;
+use crate::problem::{BatchNorm, Tensor};
+use std::ops::Range;
+
+/// The tiles of a summing pass. Their sums are added in order, so their number must not follow the threads'.
+/// This many keep a large machine busy, and adding them up takes no time to speak of.
+const SUMMING_TILES: usize = 256;
+
+/// Each channel's two sums.
+pub type Sums = Vec<[f64; 2]>;
+
+/// What one thread needs.
+#[derive(Default)]
+struct Scratch<T: Element> {
+    tables: Vec<T::Real>,
+    /// The columns that `tables` were made for.
+    columns: Range<usize>,
+    sums: Vec<f64>,
+    tensors: [Vec<T>; 4],
+    mask: Vec<u8>,
+    bits: Vec<u8>,
+}
+
+struct Sweep<'a, T: Element> {
+    cpu: Cpu,
+    problem: &'a BatchNorm,
+    pass: Pass,
+    channels: &'a [Coefficients<T::Real>],
+    tiling: Tiling,
+    /// In the order of a block's planes.
+    tensors: [View; 4],
+    mask: View,
+    bits: Bits,
+}
+
+/// Runs a pass, and returns its sums if it has any.
+///
+/// # Safety
+/// The problem's buffers are there, hold `T`, and include those that the pass needs.
+pub unsafe fn run<T: Element>(
+    cpu: Cpu,
+    problem: &BatchNorm,
+    pass: Pass,
+    channels: &[Coefficients<T::Real>],
+) -> Result<Sums> {
+    let summing = matches!(pass, Pass::Moments | Pass::GradientSums);
+    let mut totals = scratch::collect((0..if summing { channels.len() } else { 0 }).map(|_| [0.0; 2]))?;
+    if problem.positions() == 0 {
+        return Ok(totals);
+    }
+    let cpu = cpu.sized(problem.positions() as usize * channels.len());
+    let (p, none) = (problem, &Tensor::default());
+    let [second, output, grad_residual] = match pass {
+        Pass::Moments => [none; 3],
+        Pass::GradientSums => [&p.grad_output, none, none],
+        Pass::Normalise => [&p.residual, &p.output, none],
+        Pass::Gradients => [&p.grad_output, &p.grad_input, &p.grad_residual],
+    };
+    let tasks = if summing { SUMMING_TILES } else { cpu.tasks() };
+    let sweep = Sweep::<T> {
+        cpu,
+        problem,
+        pass,
+        channels,
+        tiling: Tiling::new(problem, cpu.tuning.long_run, tasks, cpu.tuning.grain),
+        tensors: [&p.input, second, output, grad_residual].map(|tensor| View::new(problem, tensor)),
+        mask: View::new(problem, &p.mask),
+        bits: Bits {
+            address: if pass == Pass::Moments { 0 } else { p.relu_bits },
+            per_byte: 16 / size_of::<T>(),
+        },
+    };
+    let tiling = &sweep.tiling;
+    if !summing {
+        // SAFETY: passed on from the caller. Tiles do not overlap.
+        cpu.each(tiling.tiles(), &mut Scratch::default(), |scratch, tile| unsafe {
+            sweep.tile(scratch, &tile)
+        })?;
+        return Ok(totals);
+    }
+    let (width, runs) = (tiling.table_width(), tiling.most_runs());
+    let mut partial = scratch::collect((0..tiling.tiles().len() * runs).map(|_| [0.0; 2]))?;
+    cpu.each(
+        tiling.tiles().zip(partial.chunks_mut(runs)),
+        &mut Scratch::default(),
+        |scratch, (tile, partial)| {
+            scratch::take(&mut scratch.sums, 2 * width)?.fill(0.0);
+            // SAFETY: passed on from the caller.
+            unsafe { sweep.tile(scratch, &tile) }?;
+            for (partial, (_, run)) in partial.iter_mut().zip(tiling.runs(&tile, channels.len())) {
+                *partial = [0, width].map(|table| scratch.sums[table..][run.clone()].iter().sum());
+            }
+            Ok(())
+        },
+    )?;
+    for (tile, partial) in tiling.tiles().zip(partial.chunks(runs)) {
+        for ([first, second], (channel, _)) in partial.iter().zip(tiling.runs(&tile, channels.len())) {
+            totals[channel] = [totals[channel][0] + first, totals[channel][1] + second];
+        }
+    }
+    Ok(totals)
+}
+
+impl<T: Element> Sweep<'_, T> {
+    /// # Safety
+    /// As for [`run`], and no other thread has the tile. A summing pass has its two tables in `scratch`.
+    unsafe fn tile(&self, scratch: &mut Scratch<T>, tile: &Tile) -> Result<()> {
+        let width = self.tiling.table_width();
+        let tables = scratch::take(&mut scratch.tables, 5 * width)?;
+        if scratch.columns != tile.columns {
+            scratch.columns = tile.columns.clone();
+            for (channel, run) in self.tiling.runs(tile, self.channels.len()) {
+                let Coefficients { centre, scale, shift, offset, slope } = self.channels[channel];
+                for (table, value) in [centre, scale, shift, offset, slope].into_iter().enumerate() {
+                    tables[table * width..][run.clone()].fill(value);
+                }
+            }
+        }
+        let (tables, sums) = (tables.as_ptr(), scratch.sums.as_mut_ptr());
+        let [input, second, output, grad_residual] = &self.tensors;
+        let [inputs, seconds, outputs, grad_residuals] = &mut scratch.tensors;
+        let writes_bits = self.pass == Pass::Normalise;
+        // A ragged span's padding computes on whatever the buffers hold, so its results and its sums are dropped.
+        self.tiling.spans(tile, self.bits.address != 0, |span| {
+            let [centre, scale, shift, offset, slope] =
+                std::array::from_fn(|table| tables.wrapping_add(table * width + span.column));
+            let sums = [0, width].map(|table| sums.wrapping_add(table + span.column));
+            let mut ragged = [[0.0; LANES]; 2];
+            let is_ragged = span.width < LANES;
+            // SAFETY: the span is this thread's part of the tensors, and its columns are in the tables.
+            unsafe {
+                let block = Block {
+                    rows: span.rows,
+                    width: span.width.max(LANES),
+                    input: input.read(span, inputs)?,
+                    second: second.read(span, seconds)?,
+                    output: output.write(span, outputs)?,
+                    grad_residual: grad_residual.write(span, grad_residuals)?,
+                    mask: self.mask.read(span, &mut scratch.mask)?,
+                    bits: self.bits.plane(span, !writes_bits, &mut scratch.bits)?,
+                    tables: Coefficients { centre, scale, shift, offset, slope },
+                    sums: if is_ragged { ragged.each_mut().map(|sums| sums.as_mut_ptr()) } else { sums },
+                    relu: self.problem.relu && self.pass != Pass::Moments,
+                    training: self.problem.training,
+                };
+                kernels::run(self.cpu.level, self.pass, &block);
+                output.flush(span, outputs);
+                grad_residual.flush(span, grad_residuals);
+                if writes_bits {
+                    self.bits.flush(span, &scratch.bits);
+                } else if is_ragged && self.pass != Pass::Gradients {
+                    for (sums, ragged) in sums.into_iter().zip(ragged) {
+                        (0..span.width).for_each(|lane| *sums.add(lane) += ragged[lane]);
+                    }
+                }
+            }
+            Ok(())
+        })
+    }
+}

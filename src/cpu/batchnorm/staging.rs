@@ -1,0 +1,142 @@
+//! Giving a kernel dense rows of whole vectors: in place where a tensor has them, and else through a buffer.
+
+use super::element::LANES;
+use super::kernels::Plane;
+use super::tiling::Span;
+use crate::cpu::{number, scratch, strided};
+use crate::error::Result;
+use crate::problem::{BatchNorm, Dim, Dims, Tensor};
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+
+/// One tensor, in the row-major order of the problem's extents.
+#[derive(Default)]
+pub struct View {
+    address: usize,
+    dims: Dims,
+}
+
+impl View {
+    pub fn new(problem: &BatchNorm, tensor: &Tensor) -> Self {
+        if !tensor.is_present() {
+            return Self::default();
+        }
+        let dims = problem.extents[..problem.ndim].iter().zip(tensor.strides);
+        Self { address: tensor.address, dims: dims.map(|(&extent, stride)| Dim { extent, stride }).collect() }
+    }
+
+    /// The span where it is, if it is absent or its rows are dense, whole vectors and evenly spaced.
+    #[inline]
+    fn in_place<T>(&self, span: Span) -> Option<Plane<T>> {
+        if self.address == 0 {
+            return Some(Plane::ABSENT);
+        }
+        let reach = (span.rows - 1) * span.pitch + span.width;
+        let offset = strided::dense_offset(&self.dims, span.start, reach).filter(|_| span.width >= LANES)?;
+        Some(Plane { first: number::at(self.address, offset as i64), pitch: span.pitch })
+    }
+
+    /// A span to read.
+    ///
+    /// # Safety
+    /// The span is in the tensor, which is readable and holds `T`.
+    #[inline]
+    pub unsafe fn read<T: Copy + Default>(&self, span: Span, buffer: &mut Vec<T>) -> Result<Plane<T>> {
+        if let Some(plane) = self.in_place(span) {
+            return Ok(plane);
+        }
+        let plane = room(span, 1, buffer)?;
+        for (start, dense) in lines(span) {
+            // SAFETY: part of the span.
+            unsafe { strided::gather(number::at(self.address, 0), &self.dims, start, &mut buffer[dense]) };
+        }
+        Ok(Plane { first: buffer.as_mut_ptr(), ..plane })
+    }
+
+    /// A span to write, which [`Self::flush`] must follow.
+    #[inline]
+    pub fn write<T: Default>(&self, span: Span, buffer: &mut Vec<T>) -> Result<Plane<T>> {
+        self.in_place(span).map_or_else(|| room(span, 1, buffer), Ok)
+    }
+
+    /// # Safety
+    /// The span is in the tensor, which is writable and holds `T`. No other thread has it.
+    #[inline]
+    pub unsafe fn flush<T: Copy>(&self, span: Span, buffer: &[T]) {
+        if self.in_place::<T>(span).is_none() {
+            for (start, dense) in lines(span) {
+                // SAFETY: part of the span.
+                unsafe { strided::scatter(number::at(self.address, 0), &self.dims, start, &buffer[dense]) };
+            }
+        }
+    }
+}
+
+/// A buffer for a span, with one item for each `per_item` elements.
+fn room<T: Default>(span: Span, per_item: usize, buffer: &mut Vec<T>) -> Result<Plane<T>> {
+    let pitch = span.width.max(LANES) / per_item;
+    Ok(Plane { first: scratch::take(buffer, span.rows * pitch)?.as_mut_ptr(), pitch })
+}
+
+/// The stretches of consecutive elements in a span: each one's first index, and its place in a buffer.
+fn lines(span: Span) -> impl Iterator<Item = (usize, std::ops::Range<usize>)> {
+    let pitch = span.width.max(LANES);
+    let (rows, width) =
+        if span.pitch == span.width { (1, span.rows * span.width) } else { (span.rows, span.width) };
+    (0..rows).map(move |row| (span.start + row * span.pitch, row * pitch..row * pitch + width))
+}
+
+/// The ReLU bits, if `address` is not 0. A span of whole vectors has whole bytes to itself. A ragged one may share
+/// its bytes with another thread's, so it goes through a buffer, and then bit by bit.
+pub struct Bits {
+    pub address: usize,
+    pub per_byte: usize,
+}
+
+impl Bits {
+    /// The bits of a span, which are copied if they are to be `read`. Otherwise [`Self::flush`] must follow.
+    ///
+    /// # Safety
+    /// The span is in the input, and is aligned unless it is ragged.
+    #[inline]
+    pub unsafe fn plane(&self, span: Span, read: bool, buffer: &mut Vec<u8>) -> Result<Plane<u8>> {
+        if self.address == 0 {
+            return Ok(Plane::ABSENT);
+        } else if span.width >= LANES {
+            let first = number::at(self.address, (span.start / self.per_byte) as i64);
+            return Ok(Plane { first, pitch: span.pitch / self.per_byte });
+        }
+        let plane = room(span, self.per_byte, buffer)?;
+        buffer.fill(0);
+        for (byte, bit, place) in self.ragged(span).filter(|_| read) {
+            // SAFETY: nothing writes the bits in a pass that reads them.
+            let set = unsafe { *byte } >> bit & 1;
+            buffer[place / self.per_byte] |= set << (place % self.per_byte);
+        }
+        Ok(Plane { first: buffer.as_mut_ptr(), ..plane })
+    }
+
+    /// # Safety
+    /// As for [`Self::plane`], and the bits are writable.
+    #[inline]
+    pub unsafe fn flush(&self, span: Span, buffer: &[u8]) {
+        if self.address == 0 || span.width >= LANES {
+            return;
+        }
+        for (byte, bit, place) in self.ragged(span) {
+            let set = buffer[place / self.per_byte] >> (place % self.per_byte) & 1;
+            // SAFETY: only ragged spans touch this byte, and they all come here.
+            let byte = unsafe { AtomicU8::from_ptr(byte) };
+            // This also clears the bits that no element has.
+            byte.fetch_and(!(1 << bit) & (u8::MAX >> (8 - self.per_byte)), Relaxed);
+            byte.fetch_or(set << bit, Relaxed);
+        }
+    }
+
+    /// For each element of a ragged span: its byte, its bit, and its place in a buffer.
+    fn ragged(&self, span: Span) -> impl Iterator<Item = (*mut u8, usize, usize)> {
+        let elements = lines(span).flat_map(|(start, places)| (start..).zip(places));
+        elements.map(|(i, place)| {
+            (number::at(self.address, (i / self.per_byte) as i64), i % self.per_byte, place)
+        })
+    }
+}

@@ -1,0 +1,41 @@
+//! Top-k and the median family, on integer keys of the element's width.
+
+mod bracket;
+mod kernels;
+mod key;
+mod median;
+mod network;
+mod quick;
+mod source;
+pub(super) mod target;
+mod topk;
+
+use super::Cpu;
+use crate::error::Result;
+use crate::problem::{Select, TopK};
+
+/// Calls the module's `run` with the key type of the problem's width.
+macro_rules! by_width {
+    ($module:ident, $cpu:expr, $problem:expr) => {
+        match $problem.rows.dtype.size() {
+            1 => $module::run::<i8>($cpu, $problem),
+            2 => $module::run::<i16>($cpu, $problem),
+            4 => $module::run::<i32>($cpu, $problem),
+            _ => $module::run::<i64>($cpu, $problem),
+        }
+    };
+}
+
+/// # Safety
+/// As for [`super::run`].
+pub unsafe fn topk(cpu: Cpu, problem: &TopK) -> Result<()> {
+    // SAFETY: passed on from the caller, with a key as wide as an element.
+    unsafe { by_width!(topk, cpu, problem) }
+}
+
+/// # Safety
+/// As for [`super::run`].
+pub unsafe fn median(cpu: Cpu, problem: &Select) -> Result<()> {
+    // SAFETY: passed on from the caller, with a key as wide as an element.
+    unsafe { by_width!(median, cpu, problem) }
+}

@@ -1,0 +1,242 @@
+//! Top-k by lane minima.
+//!
+//! One pass cuts a row into chunks of some vectors, and keeps the best key in each lane of each chunk. The k-th
+//! best of those is a threshold that at least k elements reach. Only the lanes that reach it are read again, and
+//! there are about k of them whatever the data is. The elements that reach it are the candidates.
+
+use super::bracket;
+use super::kernels::{self, Flagged};
+use super::key::{Key, Order};
+use super::quick::Query;
+use super::source::{Group, Source};
+use crate::cpu::{Cpu, number, scratch};
+use crate::error::Result;
+use crate::problem::{NanRule, Target, TopK};
+use std::sync::OnceLock;
+
+/// Reading an element again costs about as much as selecting among this many minima.
+const REREAD_COST: usize = 4;
+/// The most vectors in a chunk when rows are read across, so that a tile of whole chunks stays in cache.
+const DEEPEST_ACROSS: usize = 64;
+
+#[derive(Default)]
+struct Scratch<K> {
+    minima: Vec<K>,
+    buffer: Vec<K>,
+    row: RowScratch<K>,
+}
+
+#[derive(Default)]
+struct RowScratch<K> {
+    select: bracket::Scratch<K>,
+    flagged: Vec<Flagged>,
+    /// The candidates, in the order of their indices.
+    keys: Vec<K>,
+    indices: Vec<usize>,
+    packed: Vec<u64>,
+    pairs: Vec<(i64, usize)>,
+}
+
+/// Only [`run`] makes one, so the problem's buffers are there.
+struct Call<'a, K> {
+    problem: &'a TopK,
+    source: Source<'a, K>,
+    order: Order<K>,
+    k: usize,
+    lanes: usize,
+}
+
+/// # Safety
+/// As for [`crate::cpu::run`], and an element is as wide as `K`.
+pub unsafe fn run<K: Key>(cpu: Cpu, problem: &TopK) -> Result<()> {
+    let ascending = Order::<K>::ascending(problem.rows.dtype, problem.by_magnitude);
+    let call = Call {
+        problem,
+        // SAFETY: passed on from the caller.
+        source: unsafe { Source::new(&problem.rows, false) },
+        order: if problem.smallest { ascending } else { ascending.reversed() },
+        k: problem.k as usize,
+        lanes: kernels::lanes::<K>(cpu.level),
+    };
+    call.source.each_group(cpu, true, |cpu, scratch, group| call.group(cpu, scratch, group))
+}
+
+impl<K: Key> Call<'_, K> {
+    /// How many leading elements of a member take part.
+    fn length(&self, group: Group, member: usize) -> usize {
+        let TopK { lengths, length_dtype, .. } = *self.problem;
+        if lengths == 0 {
+            return self.source.n;
+        }
+        // SAFETY: there is a length for each row. Any that is not clamped is exact as float64.
+        let length = unsafe { number::load(length_dtype, lengths, self.source.row(group, member) as i64) };
+        (length as usize).min(self.source.n)
+    }
+
+    fn group(&self, cpu: Cpu, scratch: &mut Scratch<K>, group: Group) -> Result<()> {
+        let Self { source, order, k, lanes, .. } = self;
+        let longest = (0..group.len).map(|member| self.length(group, member)).max().unwrap_or(0);
+        // This balances the n / depth minima against the k * depth elements that are read again.
+        let deepest = if source.is_across() { DEEPEST_ACROSS } else { usize::MAX };
+        let depth = (longest / (k * REREAD_COST)).isqrt().clamp(1, deepest);
+        let chunk = depth * lanes;
+        let minima_of = |len: usize| len.div_ceil(chunk) * lanes;
+        let (pitch, block) = (minima_of(longest), source.block().next_multiple_of(chunk));
+        let minima = scratch::take(&mut scratch.minima, group.len * pitch)?;
+
+        let address = minima.as_mut_ptr().expose_provenance();
+        cpu.each(cpu.split(longest, block), &mut scratch.buffer, |buffer, segment| {
+            source.scan(cpu.level, group, (segment, block), buffer, &mut |member, start, raw| {
+                let raw = &raw[..raw.len().min(self.length(group, member).saturating_sub(start))];
+                let first = number::at(address, (member * pitch + start / depth) as i64);
+                // SAFETY: blocks are whole chunks up to `longest`, so each has its own part of `minima`.
+                let minima = unsafe { std::slice::from_raw_parts_mut(first, minima_of(raw.len())) };
+                kernels::lane_minima(cpu.level, *order, raw, depth, minima);
+                Ok(())
+            })
+        })?;
+
+        let inside = if group.len == 1 { cpu } else { cpu.alone() };
+        cpu.each(0..group.len, &mut scratch.row, |row, member| {
+            let (len, element) = (self.length(group, member), source.elements(group, member));
+            let minima = &minima[member * pitch..][..minima_of(len)];
+            let threshold =
+                if minima.len() < *k { K::MAX } else { kth(inside, &mut row.select, minima, k - 1)? };
+            let flagged = scratch::take(&mut row.flagged, (2 * k).min(minima.len() / lanes) + 1)?;
+            let count = kernels::flag(cpu.level, minima, threshold, *k, flagged);
+            row.gather(count, [chunk, *lanes, len], threshold, |i| order.key(element(i)))?;
+            // Sorting a few candidates too many is cheaper than dropping them first.
+            if row.keys.len() > if self.problem.sorted { k + k / 4 + 4 } else { *k } {
+                row.keep_best(inside, *k)?;
+            }
+            if self.problem.sorted {
+                row.sort(len)?;
+            }
+            self.write(source.row(group, member), &row.indices, element);
+            Ok(())
+        })
+    }
+
+    /// Writes a row's first k winners, and pads it if there are fewer.
+    fn write(&self, row: usize, winners: &[usize], element: impl Fn(usize) -> K) {
+        let TopK { values, indices, index_dtype, inner, .. } = *self.problem;
+        let inner = inner as usize;
+        let first = row / inner * self.k * inner + row % inner;
+        for j in 0..self.k {
+            let (place, winner) = ((first + j * inner) as i64, winners.get(j).copied());
+            // SAFETY: this row's j-th place in the outputs, which no other thread has.
+            unsafe {
+                if values != 0 {
+                    *number::at(values, place) = winner.map_or(K::wrap(0), &element);
+                }
+                number::store_bits(index_dtype, indices, place, winner.map_or(u64::MAX, |i| i as u64));
+            }
+        }
+    }
+}
+
+impl<K: Key> RowScratch<K> {
+    /// Makes candidates of the elements that reach the threshold, in the first `count` flagged chunks.
+    fn gather(
+        &mut self,
+        count: usize,
+        [chunk, lanes, len]: [usize; 3],
+        threshold: K,
+        key_at: impl Fn(usize) -> K,
+    ) -> Result<()> {
+        self.keys.clear();
+        self.indices.clear();
+        for &(number, flagged) in &self.flagged[..count] {
+            scratch::reserve(&mut self.keys, chunk)?;
+            scratch::reserve(&mut self.indices, chunk)?;
+            let (keys, indices) = (self.keys.spare_capacity_mut(), self.indices.spare_capacity_mut());
+            let (start, end, mut kept) = (number * chunk, len.min((number + 1) * chunk), 0);
+            let mut offer = |i| {
+                let key = key_at(i);
+                keys[kept].write(key);
+                indices[kept].write(i);
+                kept += usize::from(key <= threshold);
+            };
+            if flagged.is_power_of_two() {
+                let mut i = start + flagged.trailing_zeros() as usize;
+                while i < end {
+                    offer(i);
+                    i += lanes;
+                }
+            } else {
+                let mut vector = start;
+                while vector < end {
+                    let mut rest = flagged & u64::MAX >> (64 - lanes.min(end - vector));
+                    while rest != 0 {
+                        offer(vector + rest.trailing_zeros() as usize);
+                        rest &= rest - 1;
+                    }
+                    vector += lanes;
+                }
+            }
+            // SAFETY: `kept` more items of each were written.
+            unsafe {
+                self.keys.set_len(self.keys.len() + kept);
+                self.indices.set_len(self.indices.len() + kept);
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops all but the best `k` candidates. Among equal keys, the first stay.
+    fn keep_best(&mut self, cpu: Cpu, k: usize) -> Result<()> {
+        let last = kth(cpu, &mut self.select, &self.keys, k - 1)?;
+        let (keys, indices) = (&mut self.keys[..], &mut self.indices[..]);
+        let mut ties = k - keys.iter().filter(|&&key| key < last).count();
+        let mut kept = 0;
+        for i in 0..keys.len() {
+            let key = keys[i];
+            let tied = (key == last) & (ties > 0);
+            (keys[kept], indices[kept]) = (key, indices[i]);
+            kept += usize::from((key < last) | tied);
+            ties -= usize::from(tied);
+        }
+        self.keys.truncate(k);
+        self.indices.truncate(k);
+        Ok(())
+    }
+
+    /// Puts the candidates' indices, which are under `len`, in the order of their ranks.
+    fn sort(&mut self, len: usize) -> Result<()> {
+        let candidates = self.keys.iter().zip(&self.indices);
+        let index_bits = 64 - K::BITS;
+        if len >> index_bits == 0 {
+            let packed = scratch::take(&mut self.packed, self.keys.len())?;
+            for (packed, (&key, &index)) in packed.iter_mut().zip(candidates) {
+                *packed = (key ^ K::MIN).bits() << index_bits | index as u64;
+            }
+            packed.sort_unstable();
+            let mask = (1 << index_bits) - 1;
+            self.indices.iter_mut().zip(packed).for_each(|(index, packed)| *index = *packed as usize & mask);
+        } else {
+            let pairs = scratch::take(&mut self.pairs, self.keys.len())?;
+            pairs.iter_mut().zip(candidates).for_each(|(pair, (&key, &index))| *pair = (key.into(), index));
+            pairs.sort_unstable_by_key(|&(key, index)| i128::from(key) << 64 | index as i128);
+            self.indices.iter_mut().zip(pairs).for_each(|(index, pair)| *index = pair.1);
+        }
+        Ok(())
+    }
+}
+
+/// The key of one rank.
+fn kth<K: Key>(cpu: Cpu, scratch: &mut bracket::Scratch<K>, keys: &[K], rank: usize) -> Result<K> {
+    if keys.len() <= cpu.tuning.cached_row {
+        let (quick, mut found) = (&mut scratch.worker.quick, [K::MIN]);
+        quick.load(keys.len())?.copy_from_slice(keys);
+        quick.select(cpu.level, 0, &[rank], &mut found);
+        return Ok(found[0]);
+    }
+    let query =
+        Query { order: Order::identity(), target: &Target::Rank(rank as u64), nan: NanRule::RanksLast };
+    let ((source, group), found) = (Source::of(keys), OnceLock::new());
+    bracket::solve(cpu.sized(keys.len()), (&source, group), &query, false, scratch, &|_, answer, _, _| {
+        found.get_or_init(|| answer.keys[0]);
+        Ok(())
+    })?;
+    found.into_inner().ok_or_else(|| error!(Internal, "a selection gave no result; please report this"))
+}
