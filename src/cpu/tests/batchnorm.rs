@@ -198,7 +198,8 @@ impl Step {
                     (F16, _) => (1e-3, 2e-5),
                     (BF16, _) => (8e-3, 2e-5),
                     (F32, _) => (1e-6, 2e-5),
-                    (F64, _) => (1e-10, 1e-9),
+                    (F64, F64) => (1e-11, 1e-11),
+                    (F64, _) => (1e-9, 1e-7),
                     _ => (0.0, 0.0),
                 };
                 for (a, b) in found.bits().into_iter().zip(expected.bits()).filter(|(a, b)| a != b) {

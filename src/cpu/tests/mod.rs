@@ -19,7 +19,13 @@ const MISSING: Tuning = Tuning { network_row: 0, cached_row: 0, margin: 0.0, lon
 const TUNINGS: [&Tuning; 3] = [&TUNING, &EAGER, &MISSING];
 
 fn config(cases: u32) -> Config {
-    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(1),
+        max_shrink_iters: 32,
+        failure_persistence: None,
+        ..Config::default()
+    }
 }
 
 fn rng(seed: u64) -> TestRng {
