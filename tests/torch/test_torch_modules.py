@@ -7,7 +7,6 @@ import ferrostat.torch as ft
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from torch_support import assert_near, assert_same, batch_norm_operands, reference_batch_norm
 
 SHAPES = {
@@ -145,17 +144,6 @@ def test_a_converted_model_trains_as_before(device, calls):
             optimiser.step()
     assert_near(ours.state_dict().values(), stock.state_dict().values(), torch.float64)
     assert calls.count("batchnorm_forward") == calls.count("batchnorm_backward") == 15
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing(device, reentrant):
-    layer, results = ft.BatchNorm1d(4, activation="relu", device=device), []
-    for run in (layer, lambda *inputs: checkpoint(layer, *inputs, use_reentrant=reentrant)):
-        torch.manual_seed(1)
-        x, _, _, residual, _ = batch_norm_operands((9, 4), device, residual=True)
-        run(x, residual).square().sum().backward()
-        results.append([x.grad, residual.grad])
-    assert_same(*results)
 
 
 def test_fx_keeps_the_modules_whole():

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.autograd import grad
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch_support import FUSIONS, assert_near, assert_same, batch_norm_operands, present, tied
 
 ops = torch.ops.ferrostat
@@ -103,6 +104,20 @@ def test_autocast(device, dtype):
         assert ft.quantile(output, 0.5).dtype == (output.quantile(0.5).dtype if device == "cpu" else dtype)
     output.float().square().sum().backward()
     assert ours[1].weight.grad.dtype == torch.float32
+
+
+@pytest.mark.parametrize(("reentrant", "create_graph"), [(True, False), (False, False), (False, True)])
+def test_checkpointing(device, reentrant, create_graph):
+    layer = ft.BatchNorm1d(4, activation="relu", device=device)
+    x = torch.randn(9, 4, device=device, requires_grad=True)
+
+    def function(x):
+        return total(selections(ft, layer(x, x) + x))
+
+    loss = checkpoint(function, x, use_reentrant=reentrant)
+    if reentrant:
+        loss.backward()
+    assert_close(x.grad if reentrant else grad(loss, x, create_graph=create_graph)[0], grad(function(x), x)[0])
 
 
 def test_inference_mode(device):

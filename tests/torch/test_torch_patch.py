@@ -110,8 +110,8 @@ def test_the_compilers_disk_cache_tells_patched_from_stock(calls):
         assert torch.compile(lambda t: t.median(), fullgraph=True)(x) == x.sort().values[4]
 
     run()
-    with ft.patch():
-        run()
+    with ft.patch(), ThreadPoolExecutor(1) as pool:
+        pool.submit(run).result()
     run()
     assert calls == ["median"]
 
@@ -125,9 +125,10 @@ def best(x):
 def use():
     torch.compiler.reset()
     x = torch.arange(5.0)
-    for function in (torch.jit.script(best), torch.compile(best, fullgraph=True, backend="eager")):
-        assert function(x).tolist() == [6, 5]
-    assert torch.jit.script(torch.nn.BatchNorm1d(1))(x[:, None])[2].abs() < 1e-6
+    assert torch.compile(best, fullgraph=True, backend="eager")(x).tolist() == [6, 5]
+    if hasattr(torch.jit, "script"):
+        assert torch.jit.script(best)(x).tolist() == [6, 5]
+        assert torch.jit.script(torch.nn.BatchNorm1d(1))(x[:, None])[2].abs() < 1e-6
 
 with ferrostat.torch.patch():
     use()

@@ -50,6 +50,7 @@ class _Composed:
 
     def __init__(self, ctx: Any) -> None:
         input, weight, bias, self.mask, saved, bits = ctx.saved_tensors
+        self.operands = (input, weight, bias)
         self.training, relu, eps, order = ctx.options
         self.dtype = torch.promote_types(input.dtype, torch.float32)
         self.dims = [0, *range(2, input.ndim)]
@@ -98,8 +99,8 @@ class _Composed:
 
 
 def _composed_backward(ctx: Any, gradient: Tensor) -> tuple[MaybeTensor, ...]:
-    input, weight, bias, *_ = ctx.saved_tensors
     needs, composed = ctx.needs_input_grad, _Composed(ctx)
+    input, weight, bias = composed.operands
     gradient = composed.gated(gradient.to(composed.dtype))
     return (
         composed.jacobian(gradient).to(input.dtype) if needs[0] else None,
@@ -140,7 +141,7 @@ def _jvp(
         total = total + composed.per_channel(bias)
     if residual is not None:
         total = total + residual
-    return composed.gated(total).to(ctx.saved_tensors[0].dtype)
+    return composed.gated(total).to(composed.operands[0].dtype)
 
 
 def _vmap_forward(info: Any, dims: Dims, *arguments: Any) -> Any:

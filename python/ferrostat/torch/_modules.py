@@ -25,7 +25,8 @@ def _state(module: _BatchNorm) -> tuple[Any, ...]:
     elif counter.dtype != torch.int64:
         # `model.type(torch.FloatTensor)` casts the counter too, and the library cannot advance that.
         counter.add_(1)
-        counter, momentum = None, 1 / float(counter) if momentum is None else momentum
+        momentum = 1 / float(counter) if momentum is None else momentum
+        counter = None
     return module.running_mean, module.running_var, counter, True, momentum, module.eps
 
 

@@ -27,7 +27,8 @@ _registry: Any = torch.library.Library("ferrostat", "FRAGMENT")  # type: ignore[
 class Derivatives(NamedTuple):
     """Only an operator's first output is differentiable."""
 
-    # (ctx, arguments, outputs): returns the tensors that the other two find in `ctx.saved_tensors`.
+    # (ctx, arguments, outputs): returns the tensors that the other two find in `ctx.saved_tensors`. Under
+    # activation checkpointing they may read that only once.
     save: AnyFunction
     # (ctx, gradient): returns a tuple with the gradients of the leading arguments.
     backward: AnyFunction

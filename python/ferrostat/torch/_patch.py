@@ -67,7 +67,8 @@ def _replacements() -> list[tuple[object, str, AnyFunction]]:
     trace_rules.get_torch_obj_rule_map()
     trace_rules.get_tensor_method()
     variables.torch.get_overridable_functions()
-    builtins = torch.jit._builtins._get_builtin_table()  # type: ignore[no-untyped-call]
+    jit: Any = torch.jit
+    builtins = jit._builtins._get_builtin_table() if hasattr(jit, "script") else {}
     found: list[tuple[object, str, AnyFunction]] = []
     for name in _SELECTIONS:
         for owner in (torch, Tensor):
@@ -81,11 +82,10 @@ def _replacements() -> list[tuple[object, str, AnyFunction]]:
 
 
 def _install() -> None:
-    config = torch.compiler.config
-    for owner, name, value in (
-        *_replacements(),
-        (config, "cache_key_tag", config.cache_key_tag + _CACHE_TAG),
-    ):
+    config: Any = torch.compiler.config
+    # Assigning to the setting itself would reach only this thread.
+    tag = (config._config["cache_key_tag"], "env_value_force", config.cache_key_tag + _CACHE_TAG)
+    for owner, name, value in (*_replacements(), tag):
         inherited = owner is Tensor and name not in vars(Tensor)
         _replaced.append((owner, name, _INHERITED if inherited else getattr(owner, name)))
         setattr(owner, name, value)

@@ -177,8 +177,7 @@ def _as_rows(tensor: Tensor, dim: int | None) -> Tensor:
     return tensor.reshape(-1) if dim is None else tensor.movedim(dim, -1)
 
 
-def _interpolation(ctx: Any) -> _Interpolation:
-    input, q = ctx.saved_tensors
+def _interpolation(ctx: Any, input: Tensor, q: Tensor | None) -> _Interpolation:
     rows = _as_rows(input if input.is_floating_point() else input.double(), ctx.dim)
     n = rows.shape[-1]
     dtype = kernels.position_dtype(input.dtype, None if q is None else q.dtype, n)
@@ -198,7 +197,7 @@ def _interpolation(ctx: Any) -> _Interpolation:
 
 def _quantile_backward(ctx: Any, gradient: Tensor) -> Saved:
     input, q = ctx.saved_tensors
-    found = _interpolation(ctx)
+    found = _interpolation(ctx, input, q)
     gradient = gradient.reshape(found.below.shape[-1], *found.below.shape[:-1]).movedim(0, -1)
     grad_input = grad_q = None
     if ctx.needs_input_grad[0]:
@@ -212,7 +211,7 @@ def _quantile_backward(ctx: Any, gradient: Tensor) -> Saved:
 
 
 def _quantile_jvp(ctx: Any, tangent: Tensor | None, q_tangent: Tensor | None, *_: None) -> Tensor:
-    found = _interpolation(ctx)
+    found = _interpolation(ctx, *ctx.saved_tensors)
     total = torch.zeros_like(found.weight)
     if tangent is not None:
         rows = _as_rows(tangent, ctx.dim)
