@@ -106,6 +106,13 @@ def test_optional_and_strided_vectors(device):
         assert_near(*results, torch.float32)
 
 
+def test_vectors_may_have_any_shape(device):
+    x, weight, bias, _, _ = batch_norm_operands((9, 4, 2), device)
+    running = torch.ones(2, 1, 4, 1, device=device)
+    output = ft.batch_norm(x, *running, weight.view(1, 4, 1), bias, True, 1.0)
+    assert_near([output, *running.view(2, 4)], reference_batch_norm(x, weight, bias), torch.float32)
+
+
 def test_masked_positions_may_hold_anything(device):
     x, weight, bias, residual, mask = batch_norm_operands((6, 3, 8), device, residual=True, mask=True)
     gradient, results = torch.randn_like(x), []

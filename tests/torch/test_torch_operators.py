@@ -48,7 +48,8 @@ def operator_samples(device):
         ("topk", (rows, lengths, 2, -1, False, True, True, torch.int32, True, False)),
         ("kthvalue", (rows, 2, 1, True)),
         ("median", (rows, -1, False, True)),
-        ("median_all", (rows, False)),
+        ("median_all", (rows, 0, False)),
+        ("median_all", (rows, 1, True)),
         ("quantile", (rows, None, 0.3, None, True, "nearest", False)),
         ("quantile", (rows, q, 0.0, 1, False, "linear", True)),
         ("batch_norm", (rows, weight, None, None, None, *running[:2], None, False, 0.1, 1e-5, False)),
@@ -117,7 +118,9 @@ def test_checkpointing(device, reentrant, create_graph):
     loss = checkpoint(function, x, use_reentrant=reentrant)
     if reentrant:
         loss.backward()
-    assert_close(x.grad if reentrant else grad(loss, x, create_graph=create_graph)[0], grad(function(x), x)[0])
+    assert_close(
+        x.grad if reentrant else grad(loss, x, create_graph=create_graph)[0], grad(function(x), x)[0]
+    )
 
 
 def test_inference_mode(device):
@@ -166,6 +169,12 @@ def test_vmap_of_selections(device, shape, in_dim, calls):
         torch.stack(parts) for parts in zip(*(selections(torch, t) for t in x.unbind(in_dim)), strict=True)
     ]
     assert_close(results, expected)
+
+
+def test_the_whole_median_shares_its_gradient_under_vmap(device):
+    x = tied((2, 3, 5, 8), device=device).requires_grad_()
+    expected = sum(one.median() for one in x.flatten(0, 1))
+    assert_close(grad(torch.vmap(torch.vmap(ft.median))(x).sum(), x), grad(expected, x))
 
 
 def test_vmap_over_lengths_and_q(device):
@@ -271,6 +280,22 @@ def test_compile(device, backend, dynamic, calls):
         assert_close(*results)
         assert calls.count("batchnorm_forward") == calls.count("batchnorm_backward") == 2
         assert {"topk", "median", "kthvalue", "quantile"} <= set(calls)
+
+
+@pytest.mark.slow
+def test_transforms_inside_compile_and_functionalize():
+    def loss(x):
+        return total(selections(ft, ft.batch_norm(x, None, None, training=True, residual=x)))
+
+    torch.compiler.reset()
+    x, per_sample = torch.randn(3, 6, 4, dtype=torch.float64), torch.vmap(torch.func.grad(loss))
+    assert_close(torch.compile(per_sample, fullgraph=True, backend="aot_eager")(x), per_sample(x))
+
+    def tangent(x):
+        return torch.func.jvp(lambda one: loss(one) + one.sum(), (x,), (x.cos(),))[1]
+
+    assert_close(torch.compile(tangent, fullgraph=True, backend="aot_eager")(x), tangent(x))
+    assert_close(torch.func.functionalize(loss)(x), loss(x))
 
 
 @pytest.mark.slow

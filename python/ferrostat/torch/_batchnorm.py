@@ -14,6 +14,14 @@ def is_relu(activation: str | None) -> bool:
     return activation is not None
 
 
+def _flat(name: str, vector: MaybeTensor) -> MaybeTensor:
+    """PyTorch takes a per-channel tensor in any shape, such as (1, C, 1, 1)."""
+    if vector is None:
+        return None
+    check_tensor("batch_norm", name, vector)
+    return vector.view(-1)
+
+
 def _expanded(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     if tensor.shape == shape:
         return tensor
@@ -94,9 +102,11 @@ def batch_norm(
     `mask` is a bool tensor in the input's shape, without the channels or with 1 in their place. Where it is
     False the input stays out of the statistics, and the output and the gradients are 0.
     """
-    for tensor in (running_mean, running_var, weight, bias):
-        if tensor is not None and not isinstance(tensor, Tensor):
-            check_tensor("batch_norm", "weight, bias, running_mean or running_var", tensor)
+    for vector in (running_mean, running_var, weight, bias):
+        if vector is not None and (not isinstance(vector, Tensor) or vector.ndim != 1):
+            running_mean, running_var = _flat("running_mean", running_mean), _flat("running_var", running_var)
+            weight, bias = _flat("weight", weight), _flat("bias", bias)
+            break
     check_tensor("batch_norm", "input", input)
     if input.ndim == 1 and len(input) == 0:
         # PyTorch takes this for an empty batch.

@@ -16,6 +16,9 @@ from ferrostat import _abi
 Shape = tuple[int, ...]
 Allocator = Callable[[Shape, Shape, torch.dtype], torch.Tensor]
 
+if torch.__version__ < "2.8":
+    raise ImportError(f"ferrostat.torch needs PyTorch 2.8 or later, but this is {torch.__version__}")
+
 MAX_DIMS = 8
 # Plans kept for each operation. A deep network has a few hundred shapes, and a plan takes about 2 KB.
 PLANS = 1024

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._compile import _disable_dynamo
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
 
 AnyFunction = Callable[..., Any]
@@ -42,8 +44,8 @@ class Derivatives(NamedTuple):
 
 def _functions(
     op: Any, kernel: AnyFunction, below_autograd: AnyFunction, derivatives: Derivatives
-) -> tuple[AnyFunction, AnyFunction, AnyFunction]:
-    """The `apply` of three autograd functions: for plain tensors, for the dispatcher and for `torch.func`."""
+) -> tuple[AnyFunction, AnyFunction]:
+    """The `apply` of two autograd functions: one for plain tensors, and one inside the dispatcher."""
     save, backward, jvp, _, first_only = derivatives
     others = len(op._schema.returns) - 1
     nones = (None,) * (len(op._schema.arguments) + others + 1)
@@ -57,17 +59,19 @@ def _functions(
         ctx.set_materialize_grads(False)
         return outputs
 
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.set_materialize_grads(False)
-        saved = save(ctx, inputs, output)
+    def dispatched_forward(ctx: Any, *arguments: Any) -> Any:
+        if _transforms_are_active():
+            # Autograd has switched both modes off, but the transforms further out still need them.
+            with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+                outputs = below_autograd(*arguments)
+        else:
+            outputs = below_autograd(*arguments)
+        saved = save(ctx, arguments, outputs)
         ctx.save_for_backward(*saved)
         ctx.save_for_forward(*saved)
+        ctx.set_materialize_grads(False)
         if others:
-            ctx.mark_non_differentiable(*[other for other in output[1:] if other is not None])
-
-    def dispatched_forward(ctx: Any, *arguments: Any) -> Any:
-        outputs = below_autograd(*arguments)
-        setup_context(ctx, arguments, outputs)
+            ctx.mark_non_differentiable(*[other for other in outputs[1:] if other is not None])
         return outputs
 
     def gradients(ctx: Any, gradient: torch.Tensor | None, *_: None) -> tuple[torch.Tensor | None, ...]:
@@ -78,21 +82,16 @@ def _functions(
         tangent = jvp(ctx, *given)
         return (tangent, *nones[:others]) if others else tangent
 
-    def subclass(**methods: AnyFunction) -> Any:
-        methods |= {"backward": gradients, "jvp": tangents}
-        attributes = {key: staticmethod(method) for key, method in methods.items()}
+    def apply_of(forward: AnyFunction) -> Any:
+        methods: dict[str, AnyFunction] = {"forward": forward, "backward": gradients, "jvp": tangents}
         name = op._schema.name.title().replace("::", "").replace("_", "")
-        return type(name, (torch.autograd.Function,), {"generate_vmap_rule": True, **attributes})
+        # Function's base. Function itself adds a way around the dispatcher for torch.func, at twice the cost.
+        function: Any = type(
+            name, (_SingleLevelFunction,), {key: staticmethod(m) for key, m in methods.items()}
+        )
+        return function.apply
 
-    def direct_apply(function: Any) -> Any:
-        # Function.apply only adds what torch.func needs, which takes as long as the rest.
-        return super(torch.autograd.Function, function).apply
-
-    return (
-        direct_apply(subclass(forward=plain_forward)),
-        direct_apply(subclass(forward=dispatched_forward)),
-        subclass(forward=lambda *arguments: op(*arguments), setup_context=setup_context).apply,
-    )
+    return apply_of(plain_forward), apply_of(dispatched_forward)
 
 
 def define(
@@ -114,16 +113,17 @@ def define(
     def refuse(*_: Any) -> Any:
         raise NotImplementedError(f"ferrostat::{name} has no derivative")
 
-    apply_plain, apply_dispatched, apply_transformed = (
-        _functions(op, kernel, below_autograd, derivatives) if derivatives else (refuse, refuse, op)
+    apply_plain, apply_dispatched = (
+        _functions(op, kernel, below_autograd, derivatives) if derivatives else (refuse, refuse)
     )
     inputs, first_only = (derivatives.inputs, derivatives.first_only) if derivatives else (0, False)
 
     def with_autograd(*arguments: Any) -> Any:
-        if torch.is_grad_enabled() and _C._any_requires_grad(*arguments):
-            return apply_dispatched(*arguments)
-        if forward_ad._current_level >= 0 and any(map(has_tangent, arguments[:tensors])):
-            return apply_dispatched(*arguments)
+        tracked = torch.is_grad_enabled() and _C._any_requires_grad(*arguments)
+        if tracked or any(map(has_tangent, arguments[:tensors])):
+            # Like a built-in operator's, this runs once for each level of torch.func.
+            with enable_single_level_autograd_function():
+                return apply_dispatched(*arguments)
         return below_autograd(*arguments)
 
     _registry.impl(name, with_autograd, "Autograd")
@@ -134,11 +134,14 @@ def define(
         torch.library.register_vmap(op, vmap, lib=_registry)
 
     def call(*arguments: Any) -> Any:
-        if is_dynamo_compiling():
-            compute = op
-        elif _transforms_are_active():
-            compute = apply_transformed
-        elif _dispatch_modes() or _function_modes() or _jit_is_tracing() or forward_ad._current_level >= 0:
+        if (
+            is_dynamo_compiling()
+            or _transforms_are_active()
+            or _dispatch_modes()
+            or _function_modes()
+            or _jit_is_tracing()
+            or forward_ad._current_level >= 0
+        ):
             compute = op
         else:
             compute, tracked = kernel, False
@@ -162,7 +165,10 @@ def define(
 
 
 def has_tangent(tensor: torch.Tensor | None) -> bool:
-    return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+    if tensor is None or not tensor.is_floating_point() or tensor.layout != torch.strided:
+        return False
+    # There is one level at most. Compiled code enters it without telling `forward_ad`.
+    return _C._is_fwd_grad_enabled() and torch._unpack_dual(tensor, 0)[1] is not None
 
 
 def batch_first(tensor: torch.Tensor, dim: int | None, size: int) -> torch.Tensor:

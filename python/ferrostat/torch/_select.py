@@ -116,7 +116,7 @@ def _median(
     if dim is None:
         if keepdim or out is not None:
             raise TypeError(f"{name}() takes keepdim and out only together with dim")
-        return ops.median_all(input, skip_nan)
+        return ops.median_all(input, 0, skip_nan)
     if input.ndim == 0:
         input, keepdim = input.unsqueeze(0), False
     results = ops.median(input, integer(name, "dim", dim), keepdim, skip_nan)

@@ -231,29 +231,33 @@ def fake_median(input: Tensor, dim: int, keepdim: bool, skip_nan: bool) -> tuple
 
 @functools.lru_cache(PLANS)
 def _plan_median_all(
-    shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device, skip_nan: bool
-) -> Plan:
+    shape: Shape, strides: Shape, dtype: torch.dtype, device: torch.device, kept: int, skip_nan: bool
+) -> _Selection:
     check_dtype("median", dtype)
+    tensor, axes = (shape, strides, dtype, device), (1 << len(shape)) - (1 << kept)
     flags = _abi.SKIP_NAN if skip_nan else 0
-    return Plan(_abi.MedianDesc, _c.ferrostat_median_workspace, shape, strides, dtype, device, flags=flags)
+    plan = Plan(_abi.MedianDesc, _c.ferrostat_median_workspace, *tensor, axes=axes, flags=flags)
+    return _Selection(plan, tuple(shape[:kept]), dense_strides(shape[:kept]))
 
 
-def median_all(input: Tensor, skip_nan: bool) -> Tensor:
-    dtype = input.dtype
-    if input.numel() == 0:
+def median_all(input: Tensor, kept: int, skip_nan: bool) -> Tensor:
+    """The median over all dimensions after the first `kept`, which are vmap's."""
+    shape, dtype = input.shape, input.dtype
+    if 0 in shape:
         check_dtype("median", dtype)
-        return input.new_full((), math.nan if dtype.is_floating_point else torch.iinfo(dtype).min)
-    if input.ndim > MAX_DIMS:
-        input = input.flatten()
-    plan = _plan_median_all(input.shape, input.stride(), dtype, input.device, skip_nan)
-    value = plan.empty((), (), dtype)
-    plan.run(_c.ferrostat_median, plan.descriptor(), input.data_ptr(), value.data_ptr(), None)
-    return value
+        return input.new_full(shape[:kept], math.nan if dtype.is_floating_point else torch.iinfo(dtype).min)
+    # The library reads an empty set of axes as all of them.
+    if len(shape) > MAX_DIMS or 0 < kept == len(shape):
+        return median_all(input.reshape(math.prod(shape[:kept]), -1), 1, skip_nan).resize_(shape[:kept])
+    plan, result, strides = _plan_median_all(shape, input.stride(), dtype, input.device, kept, skip_nan)
+    values = plan.empty(result, strides, dtype)
+    plan.run(_c.ferrostat_median, plan.descriptor(), input.data_ptr(), values.data_ptr(), None)
+    return values
 
 
-def fake_median_all(input: Tensor, skip_nan: bool) -> Tensor:
+def fake_median_all(input: Tensor, kept: int, skip_nan: bool) -> Tensor:
     check_dtype("median", input.dtype)
-    return input.new_empty(())
+    return input.new_empty(input.shape[:kept])
 
 
 def quantile_dtype(dtype: torch.dtype) -> torch.dtype:

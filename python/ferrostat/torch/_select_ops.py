@@ -103,10 +103,12 @@ median = define(
 )
 
 
-def _equal_to_median(ctx: Any) -> Tensor:
-    input, value = ctx.saved_tensors
-    equal: Tensor = (input == value) | (input.isnan() & value.isnan())
-    return equal
+def _equal_to_median(input: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Where the input equals its median, and in how many places, with the reduced dimensions kept."""
+    column = (*values.shape, *[1] * (input.ndim - values.ndim))
+    values = values.reshape(column)
+    equal = (input == values) | (input.isnan() & values.isnan())
+    return equal, equal.sum_to_size(column)
 
 
 def _at_least_single(tensor: Tensor) -> Tensor:
@@ -115,24 +117,23 @@ def _at_least_single(tensor: Tensor) -> Tensor:
 
 
 def _share_evenly(ctx: Any, gradient: Tensor) -> tuple[Tensor]:
-    equal = _equal_to_median(ctx)
-    return ((_at_least_single(gradient) / equal.sum()).to(gradient.dtype).where(equal, 0),)
+    equal, counts = _equal_to_median(*ctx.saved_tensors)
+    return ((_at_least_single(gradient).reshape(counts.shape) / counts).to(gradient.dtype).where(equal, 0),)
 
 
 def _average_tangent(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
-    equal = _equal_to_median(ctx)
-    return (_at_least_single(tangent).where(equal, 0).sum() / equal.sum()).to(tangent.dtype)
+    input, values = ctx.saved_tensors
+    equal, counts = _equal_to_median(input, values)
+    sums = _at_least_single(tangent).where(equal, 0).sum_to_size(counts.shape)
+    return (sums / counts).reshape(values.shape).to(tangent.dtype)
 
 
-def _vmap_median_all(info: Any, dims: Dims, input: Tensor, skip_nan: bool) -> Any:
-    input, dim = _batched(input, dims[0], info.batch_size, None)
-    if input.shape[dim] == 0:
-        return _registered.median_all(input, skip_nan), None
-    return _registered.median(input, dim, False, skip_nan)[0], 0
+def _vmap_median_all(info: Any, dims: Dims, input: Tensor, kept: int, skip_nan: bool) -> Any:
+    return _registered.median_all(batch_first(input, dims[0], info.batch_size), kept + 1, skip_nan), 0
 
 
 median_all = define(
-    "median_all(Tensor input, bool skip_nan) -> Tensor",
+    "median_all(Tensor input, int kept, bool skip_nan) -> Tensor",
     kernels.median_all,
     kernels.fake_median_all,
     _vmap_median_all,
