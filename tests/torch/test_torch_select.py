@@ -119,6 +119,12 @@ def test_lengths_are_clamped_and_short_rows_padded(device, dtype):
     assert x.grad.tolist() == [[0, 0, 0, 0], [2, 0, 0, 0], [0, 3, 4, 0], [0, 6, 0, 5]]
 
 
+def test_lengths_broadcast(device):
+    x = torch.randn(2, 9, 3, device=device)
+    found = ft.topk(x, 2, 1, lengths=torch.tensor([[4], [7]], device=device)).indices
+    assert_same(found, torch.stack([x[0, :4].topk(2, 0).indices, x[1, :7].topk(2, 0).indices]))
+
+
 def test_topk_options(device):
     x = tied((4, 50), device=device)
     values, indices = ft.topk(x, 9, by_magnitude=True)
@@ -206,7 +212,7 @@ def test_errors_have_pytorchs_types(device, call, calls):
 def test_bad_additions_are_named(device, calls):
     x, lengths = torch.rand(3, 4, device=device), torch.ones(3, dtype=torch.int64, device=device)
     for options, kind, message in (
-        ({"lengths": lengths[:2]}, RuntimeError, r"lengths must have shape \(3,\)"),
+        ({"lengths": lengths[:2]}, RuntimeError, r"lengths of shape \(2,\) does not broadcast to \(3,\)"),
         ({"lengths": lengths.float()}, RuntimeError, "lengths must be torch.int64 or torch.int32"),
         ({"lengths": lengths.to("meta")}, RuntimeError, "same device"),
         ({"lengths": [1, 1, 1]}, TypeError, "'lengths' must be Tensor"),
@@ -215,7 +221,7 @@ def test_bad_additions_are_named(device, calls):
     ):
         with pytest.raises(kind, match=message):
             ft.topk(x, 1, **options)
-    with pytest.raises(NotImplementedError, match="not torch.complex64"):
+    with pytest.raises(NotImplementedError, match="complex64"):
         ft.topk(x.to(torch.complex64), 1)
     with pytest.raises(NotImplementedError, match="Sparse"):
         ft.topk(x.to_sparse(), 1)

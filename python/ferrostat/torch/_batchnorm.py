@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ferrostat.torch import _batchnorm_ops as ops
+from ferrostat.torch._arguments import check_tensor, expanded
 from ferrostat.torch._batchnorm_kernels import MaybeTensor
-from ferrostat.torch._select import check_tensor
 
 
 def is_relu(activation: str | None) -> bool:
@@ -22,14 +22,6 @@ def _flat(name: str, vector: MaybeTensor) -> MaybeTensor:
     return vector.view(-1)
 
 
-def _expanded(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    if tensor.shape == shape:
-        return tensor
-    if tensor.ndim != len(shape) or any(a != b and a != 1 for a, b in zip(tensor.shape, shape, strict=True)):
-        raise RuntimeError(f"{name} of shape {tuple(tensor.shape)} does not broadcast to {tuple(shape)}")
-    return tensor.expand(shape)
-
-
 def fused_operands(
     input: Tensor, residual: MaybeTensor, mask: MaybeTensor
 ) -> tuple[MaybeTensor, MaybeTensor]:
@@ -38,12 +30,12 @@ def fused_operands(
         check_tensor("batch_norm", "residual", residual)
         if residual.dtype != input.dtype and torch.is_autocast_enabled(input.device.type):
             residual = residual.to(input.dtype)
-        residual = _expanded("residual", residual, input.shape)
+        residual = expanded("residual", residual, input.shape)
     if mask is not None:
         check_tensor("batch_norm", "mask", mask)
         if mask.ndim == input.ndim - 1 and mask.ndim > 0:
             mask = mask.unsqueeze(1)
-        mask = _expanded("mask", mask, (*input.shape[:1], 1, *input.shape[2:]))
+        mask = expanded("mask", mask, (*input.shape[:1], 1, *input.shape[2:]))
     return residual, mask
 
 

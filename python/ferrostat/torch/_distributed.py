@@ -9,6 +9,7 @@ from torch import Tensor, distributed, return_types
 
 from ferrostat.torch import _radix, _select
 from ferrostat.torch import _select_kernels as kernels
+from ferrostat.torch._arguments import check_tensor, integer, split_q
 from ferrostat.torch._operator import has_tangent
 from ferrostat.torch._select_ops import neighbours
 from ferrostat.torch._sync import all_gather
@@ -64,8 +65,8 @@ def topk(
     group: Any = None,
 ) -> return_types.topk:
     """`ferrostat.torch.topk` of the shards concatenated along `dim`, with indices into that whole."""
-    _select.check_tensor("topk", "shard", shard)
-    k, dim = _select.integer("topk", "k", k), _select.integer("topk", "dim", dim)
+    check_tensor("topk", "shard", shard)
+    k, dim = integer("topk", "k", k), integer("topk", "dim", dim)
     dim = kernels.wrap_dim(dim, shard.ndim)
     rows = (shard if shard.ndim else shard.unsqueeze(0)).movedim(dim, -1)
     arguments = (tuple(rows.shape[:-1]), k, dim, bool(largest), bool(by_magnitude))
@@ -93,7 +94,7 @@ def _census(name: str, shard: Tensor, arguments: object, group: Any) -> tuple[in
 
 def median(shard: Tensor, *, group: Any = None) -> Tensor:
     """`ferrostat.torch.median` of all values in all shards: the lower middle one, or NaN if any is NaN."""
-    _select.check_tensor("median", "shard", shard)
+    check_tensor("median", "shard", shard)
     n, nans = _census("median", shard, (), group)
     if n == 0:
         return _select.median(shard.detach())
@@ -113,8 +114,8 @@ def _interpolate(pair: Tensor, weight: float, interpolation: str) -> Tensor:
 
 def quantile(shard: Tensor, q: Tensor | float, *, interpolation: str = "linear", group: Any = None) -> Tensor:
     """`ferrostat.torch.quantile` of all values in all shards. Every rank passes the same `q`."""
-    _select.check_tensor("quantile", "shard", shard)
-    q_tensor, scalar = _select.split_q("quantile", q)
+    check_tensor("quantile", "shard", shard)
+    q_tensor, scalar = split_q("quantile", q)
     given = torch.tensor(scalar, dtype=torch.float64, device="cpu") if q_tensor is None else q_tensor.cpu()
     q_dtype = None if q_tensor is None else q_tensor.dtype
     n, nans = _census("quantile", shard, (given.tolist(), q_dtype, interpolation), group)

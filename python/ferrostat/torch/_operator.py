@@ -101,7 +101,10 @@ def define(
     vmap: AnyFunction | None = None,
     derivatives: Derivatives | None = None,
 ) -> AnyFunction:
-    """Registers `ferrostat::<signature>`, whose tensors come first, and returns a function that calls it."""
+    """Registers `ferrostat::<signature>`, whose tensors come first, and returns a function that calls it.
+
+    A released operator keeps its signature, or takes a new name: compiled graphs on disk still call it.
+    """
     name = _registry.define(signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     op = getattr(torch.ops.ferrostat, name).default
     tensors = sum("Tensor" in str(argument.type) for argument in op._schema.arguments)

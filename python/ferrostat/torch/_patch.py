@@ -2,7 +2,9 @@
 
 import functools
 import threading
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,8 +22,6 @@ AnyFunction = Callable[..., Any]
 _SELECTIONS = ("topk", "median", "nanmedian", "kthvalue", "quantile", "nanquantile")
 # Other subclasses, such as DTensor, know PyTorch's operators and not ours.
 _ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
-# Compiled code is cached on disk by its graph, where `x.median()` looks the same with and without the patch.
-_CACHE_TAG = "+ferrostat"
 _INHERITED = object()
 # PyTorch's argument parser takes these, though its signatures do not show them.
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
@@ -81,10 +81,17 @@ def _replacements() -> list[tuple[object, str, AnyFunction]]:
     return [*found, (torch.nn.functional, "batch_norm", replacement)]
 
 
+@functools.cache
+def _cache_tag() -> str:
+    """Compiled code is cached on disk by its graph, where `x.median()` looks the same whatever it runs."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return f"+ferrostat{zlib.crc32(sources):08x}"
+
+
 def _install() -> None:
     config: Any = torch.compiler.config
     # Assigning to the setting itself would reach only this thread.
-    tag = (config._config["cache_key_tag"], "env_value_force", config.cache_key_tag + _CACHE_TAG)
+    tag = (config._config["cache_key_tag"], "env_value_force", config.cache_key_tag + _cache_tag())
     for owner, name, value in (*_replacements(), tag):
         inherited = owner is Tensor and name not in vars(Tensor)
         _replaced.append((owner, name, _INHERITED if inherited else getattr(owner, name)))

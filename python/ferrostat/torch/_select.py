@@ -1,8 +1,5 @@
 """Top-k and the median family, with PyTorch's signatures."""
 
-import numbers
-import operator
-import warnings
 from collections.abc import Sequence
 from typing import Any, overload
 
@@ -10,45 +7,8 @@ import torch
 from torch import Tensor, return_types
 
 from ferrostat.torch import _select_ops as ops
-from ferrostat.torch._library import same_device
+from ferrostat.torch._arguments import check_tensor, expanded, integer, split_q, write_out
 from ferrostat.torch._select_kernels import wrap_dim
-
-
-def check_tensor(function: str, name: str, value: object) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{function}(): argument '{name}' must be Tensor, not {type(value).__name__}")
-
-
-def integer(function: str, name: str, value: Any) -> Any:
-    if type(value) is int or isinstance(value, torch.SymInt):
-        return value
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{function}(): argument '{name}' must be int, not {type(value).__name__}")
-    return operator.index(value)
-
-
-def _write(function: str, results: Sequence[Tensor], out: Sequence[Tensor]) -> Any:
-    """Copies the results to `out`, by PyTorch's rules for that argument."""
-    if not isinstance(out, tuple | list) or len(out) != len(results):
-        raise TypeError(f"{function}(): argument 'out' must be a tuple of {len(results)} tensors")
-    for result, target in zip(results, out, strict=True):
-        check_tensor(function, "out", target)
-        same_device("out", target.device, result.device)
-        if target.dtype != result.dtype:
-            raise RuntimeError(f"Expected out tensor to have dtype {result.dtype}, but got {target.dtype}")
-        if torch.is_grad_enabled() and (result.requires_grad or target.requires_grad):
-            raise RuntimeError(
-                f"{function}(): functions with out=... arguments don't support automatic differentiation, "
-                "but one of the arguments requires grad."
-            )
-    for result, target in zip(results, out, strict=True):
-        if target.shape != result.shape:
-            if target.numel():
-                message = f"An output with one or more elements was resized from {list(target.shape)}"
-                warnings.warn(f"{message} to {list(result.shape)}", stacklevel=3)
-            target.resize_(result.shape)
-        target.copy_(result)
-    return tuple(out)
 
 
 def topk(
@@ -67,16 +27,18 @@ def topk(
 ) -> return_types.topk:
     """`torch.topk`, with a stable sort's answer: among equal values the lower index comes first.
 
-    `lengths` (int32 or int64, in the input's shape without `dim`) says how many leading values of each row
-    take part. Each is clamped to the row, and a row shorter than `k` is padded with index -1 and value 0.
-    `by_magnitude` ranks by absolute value. `index_dtype` may be `torch.int32`. A result that
-    `return_values` or `return_indices` leaves out is None.
+    `lengths` (int32 or int64, in the input's shape without `dim`, where extents of 1 broadcast)
+    says how many leading values of each row take part. Each is clamped to the row, and a row shorter than `k`
+    is padded with index -1 and value 0. `by_magnitude` ranks by absolute value. `index_dtype` may be
+    `torch.int32`. A result that `return_values` or `return_indices` leaves out is None.
     """
     if type(k) is not int or type(dim) is not int or not isinstance(input, Tensor):
         check_tensor("topk", "input", input)
         k, dim = integer("topk", "k", k), integer("topk", "dim", dim)
     if lengths is not None:
         check_tensor("topk", "lengths", lengths)
+        axis = wrap_dim(dim, input.ndim)
+        lengths = expanded("lengths", lengths, (*input.shape[:axis], *input.shape[axis + 1 :]))
     both = return_values and return_indices
     if not both:
         if out is not None or not (return_values or return_indices):
@@ -94,7 +56,7 @@ def topk(
         results = (results[0].squeeze(0), results[1].squeeze(0))
     if not both:
         results = (results[0], None) if return_values else (None, results[1])
-    return return_types.topk(results if out is None else _write("topk", results, out))
+    return return_types.topk(results if out is None else write_out("topk", results, out))
 
 
 def kthvalue(
@@ -106,7 +68,7 @@ def kthvalue(
     if input.ndim == 0:
         input, keepdim = input.unsqueeze(0), False
     results = ops.kthvalue(input, k, dim, keepdim)
-    return return_types.kthvalue(results if out is None else _write("kthvalue", results, out))
+    return return_types.kthvalue(results if out is None else write_out("kthvalue", results, out))
 
 
 def _median(
@@ -120,7 +82,7 @@ def _median(
     if input.ndim == 0:
         input, keepdim = input.unsqueeze(0), False
     results = ops.median(input, integer(name, "dim", dim), keepdim, skip_nan)
-    results = results if out is None else _write(name, results, out)
+    results = results if out is None else write_out(name, results, out)
     return return_types.nanmedian(results) if skip_nan else return_types.median(results)
 
 
@@ -150,15 +112,6 @@ def nanmedian(
     return _median("nanmedian", input, dim, keepdim, out, True)
 
 
-def split_q(name: str, q: Tensor | float) -> tuple[Tensor | None, float]:
-    """q as the operator takes it: a tensor, or None and a number."""
-    if isinstance(q, Tensor):
-        return q, 0.0
-    if not isinstance(q, (float, int, numbers.Real)):
-        raise TypeError(f"{name}(): argument 'q' must be Tensor or float, not {type(q).__name__}")
-    return None, float(q)
-
-
 def _quantile(
     name: str,
     input: Tensor,
@@ -181,7 +134,7 @@ def _quantile(
     values: Tensor = ops.quantile(input, q_tensor, scalar, dim, keepdim, interpolation, name == "nanquantile")
     if out is None:
         return values
-    _write(name, (values,), (out,))
+    write_out(name, (values,), (out,))
     return out
 
 

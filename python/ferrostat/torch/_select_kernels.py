@@ -12,13 +12,7 @@ from torch import Tensor
 from ferrostat import _abi
 from ferrostat.torch._library import DTYPES, MAX_DIMS, PLANS, Plan, Shape, dense_strides, same_device
 
-_INTERPOLATIONS = {
-    "linear": _abi.INTERPOLATION_LINEAR,
-    "lower": _abi.INTERPOLATION_LOWER,
-    "higher": _abi.INTERPOLATION_HIGHER,
-    "nearest": _abi.INTERPOLATION_NEAREST,
-    "midpoint": _abi.INTERPOLATION_MIDPOINT,
-}
+_INTERPOLATIONS = ("linear", "lower", "higher", "nearest", "midpoint")
 _INDEX_DTYPES = (torch.int64, torch.int32)
 # Up to this row length PyTorch has a quantile, whose position a float32 input rounds to float32.
 _SINGLE_PRECISION_ROW = 1 << 24
@@ -334,7 +328,7 @@ def _plan_quantile(
         q_count=min(math.prod(q_shape), (1 << 24) + 1),
         q_dtype=DTYPES[q_dtype or position_dtype(dtype, None, n)],
         q_memory=_abi.MEMORY_CUDA if q_dtype and device.type == "cuda" else _abi.MEMORY_HOST,
-        interpolation=_INTERPOLATIONS[interpolation],
+        interpolation=getattr(_abi, f"INTERPOLATION_{interpolation.upper()}"),
     )
     return _Selection(plan, result, dense_strides(result))
 
