@@ -1,6 +1,7 @@
 """The launches that ferrostat_describe lists give each operation's result."""
 
 import ctypes
+import math
 from pathlib import Path
 
 import ferrostat
@@ -64,6 +65,17 @@ class Pretend(Host):
     """Host memory under a descriptor for CUDA, which is enough to list launches."""
 
     memory = _abi.MEMORY_CUDA
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_they_are_listed_without_a_driver(case):
+    job = Job(Pretend(), case)
+    listed = launches(job)
+    assert len(listed) >= len(job.calls)
+    for module, kernel, grid, block, shared_bytes, parameters in listed:
+        assert module and kernel and min(grid) > 0 and 0 < math.prod(block) <= 1024
+        assert shared_bytes <= 48 << 10 and 0 < len(parameters) <= 4096
+    job.collect(written=False)
 
 
 @pytest.mark.parametrize(
