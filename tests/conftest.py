@@ -35,7 +35,11 @@ def pytest_runtest_setup(item):
 
 
 def pytest_terminal_summary(terminalreporter):
-    skipped = [report for report in terminalreporter.stats.get("skipped", []) if "gpu" in report.keywords]
+    skipped = [
+        report
+        for report in terminalreporter.stats.get("skipped", [])
+        if "gpu" in getattr(report, "keywords", ())
+    ]
     if skipped and (reason := why_no_gpu()):
         message = f"{len(skipped)} GPU tests DID NOT RUN: {reason}"
         terminalreporter.write_sep("!", message, yellow=True, bold=True)

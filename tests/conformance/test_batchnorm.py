@@ -39,6 +39,8 @@ class TestEachClass:
         for distribution in batchnorm.DISTRIBUTIONS:
             case.but(dtype=dtype, data=distribution).run(backend)
         case.but(dtype=dtype, own_parameters=True).run(backend)
+        case.but(dtype=dtype, relu=True, bits=True).run(backend)
+        case.but(dtype=dtype, relu=True, bits=True, layout="padded").run(backend)
         case.but(dtype=dtype, own_running=True, training=False).run(backend)
 
     @pytest.mark.parametrize("layout", data.LAYOUTS[1:])

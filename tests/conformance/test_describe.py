@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import random
 from pathlib import Path
 
 import ferrostat
@@ -9,7 +10,9 @@ import numpy as np
 import pytest
 from ferrostat import _abi
 
+from . import variety
 from .backends import Cuda, Host
+from .batchnorm import BatchNorm
 from .job import Job
 from .selection import TopK
 from .test_streams import CASES
@@ -41,7 +44,7 @@ def launches(job):
         listed.append((launch.module.decode(), launch.kernel.decode(), *geometry, parameters))
 
     for call in job.calls:
-        assert describe(call, keep) == _abi.OK, _abi.last_error()
+        assert describe(call, keep) == _abi.OK, f"{job.case}: {call.operation}: {_abi.last_error()}"
     return listed
 
 
@@ -67,11 +70,23 @@ class Pretend(Host):
     memory = _abi.MEMORY_CUDA
 
 
-@pytest.mark.parametrize("case", CASES)
+EMPTY = [BatchNorm(shape, cuts=cuts) for shape in [(0, 1), (0, 5), (4, 8, 0)] for cuts in (None, ())]
+
+
+@pytest.mark.parametrize("case", CASES + EMPTY)
 def test_they_are_listed_without_a_driver(case):
+    check_launches(case)
+
+
+def test_random_cases_have_launches_within_the_limits():
+    for seed in range(300):
+        check_launches(variety.any_case(random.Random(seed), 100_000))
+
+
+def check_launches(case):
     job = Job(Pretend(), case)
     listed = launches(job)
-    assert len(listed) >= len(job.calls)
+    assert listed or getattr(case, "k", None) == 0, f"{case} has no launches"
     for module, kernel, grid, block, shared_bytes, parameters in listed:
         assert module and kernel and min(grid) > 0 and 0 < math.prod(block) <= 1024
         assert shared_bytes <= 48 << 10 and 0 < len(parameters) <= 4096

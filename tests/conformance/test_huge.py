@@ -79,8 +79,13 @@ def test_one_row(huge):
     assert huge.read(values, len(q), np.float64) == [-9, -1, 0, 1, 9]
 
 
-@pytest.mark.parametrize("n", [64, 4096])
-def test_many_rows(huge, n):
+def test_many_rows(huge):
+    # Only a GPU gives short rows a kernel of their own, and on the CPU so many of them take minutes.
+    for n in (4096, 64) if huge.backend.memory == _abi.MEMORY_CUDA else (4096,):
+        check_rows_of(huge, n)
+
+
+def check_rows_of(huge, n):
     rows = 2**32 // n + 3
     matrix, values = huge.filled(rows * n, 0), huge.output(rows + 1)
     huge.backend.write(matrix + (rows - 1) * n, (np.arange(n) % 64).astype(np.uint8))

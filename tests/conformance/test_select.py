@@ -53,6 +53,15 @@ def test_sizes(backend, case):
     case.run(backend)
 
 
+@pytest.mark.parametrize("dtype", ["u8", "f16", "f32", "i64"])
+def test_every_short_length(backend, dtype):
+    """Each width has its own selection networks, and each network serves a range of lengths."""
+    for n in range(1, 66):
+        shape, axis = ((n, 131), 0) if n % 3 else ((131, n), 1)
+        Median(shape, axes=(axis,), dtype=dtype, mean=n % 4 < 2).run(backend)
+        KthValue(shape, n // 3 + 1, axes=(axis,), dtype=dtype, index_dtype="i64").run(backend)
+
+
 @pytest.mark.parametrize("case", list(leading_axes()))
 def test_leading_axis(backend, case):
     case.run(backend)
@@ -73,6 +82,7 @@ class TestEachClass:
     @pytest.mark.parametrize("dtype", data.DTYPES)
     def test_type(self, backend, shape, axis, dtype):
         Median(shape, axes=(axis,), dtype=dtype, data="any_bits", mean=True, skip_nan=True).run(backend)
+        Quantile(shape, 3, axes=(axis,), dtype=dtype).run(backend)
         k = shape[axis] // 3
         KthValue(shape, k, axes=(axis,), dtype=dtype, data="extremes", index_dtype="i32").run(backend)
 

@@ -40,6 +40,8 @@ def leading_axes():
             if outer * n * inner < 1_600_000:
                 k = min(n, rng.choice([1, 8, 32, 33, 100, 2049, n // 2 + 1, n]))
                 yield variety.topk(rng, (outer, n, inner), k, axis=1)
+    for dtype in ("i8", "bf16", "f32", "u64"):
+        yield TopK((2, 30_001, 37), 9, 1, dtype=dtype)
 
 
 @pytest.mark.parametrize("case", list(sizes()))
