@@ -24,7 +24,7 @@ SHAPES = {
 def test_modules_follow_pytorchs(device, name, options):
     ours, stock = (getattr(package, name)(4, device=device, **options) for package in (ft, nn))
     assert isinstance(ours, nn.modules.batchnorm._BatchNorm if name == "SyncBatchNorm" else type(stock))
-    assert repr(ours) == repr(stock)
+    assert repr(ours) == repr(nn.utils.skip_init(type(ours), 4, **options)) == repr(stock)
     for training in (True, True, True, False):
         x = torch.randn(SHAPES[name], device=device) * 2 + 1
         assert_near([ours.train(training)(x)], [stock.train(training)(x)], torch.float32)

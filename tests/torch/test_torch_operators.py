@@ -316,6 +316,17 @@ def test_one_dynamic_graph_serves_every_row_count():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("compiled_autograd", [False, True])
+def test_an_eager_forward_with_a_backward_inside_compile(compiled_autograd):
+    torch.compiler.reset()
+    layer, x = ft.BatchNorm1d(4, activation="relu"), torch.randn(9, 4, requires_grad=True)
+    losses = [total(ft.topk(layer(x, x), 2)) for _ in range(2)]
+    with torch._dynamo.config.patch(compiled_autograd=compiled_autograd):
+        torch.compile(lambda loss: loss.backward(), backend="aot_eager")(losses[0])
+    assert_close(x.grad, grad(losses[1], x)[0])
+
+
+@pytest.mark.slow
 def test_export():
     model, (x, _, _, _, mask) = Block().eval(), batch_norm_operands((6, 4, 3, 5), "cpu", mask=True)
     program = torch.export.export(model, (x, mask))

@@ -1,5 +1,6 @@
 """`patch`: unchanged code runs ferrostat's kernels, and PyTorch is as before afterwards."""
 
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -71,6 +72,12 @@ def test_numpys_argument_names(calls):
     with ft.patch():
         assert_close(x.median(axis=1, keepdims=True), expected)
     assert calls == ["median"]
+
+
+def test_the_functions_can_be_pickled():
+    with ft.patch():
+        functions = [torch.topk, torch.Tensor.median, F.batch_norm]
+        assert pickle.loads(pickle.dumps(functions)) == functions
 
 
 def test_what_ferrostat_lacks_goes_to_pytorch(calls):

@@ -35,9 +35,22 @@ class _Fused(_BatchNorm):
 
     activation: str | None = None
 
-    def __init__(self, *args: Any, activation: str | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str | None = None,
+        **newer: Any,
+    ) -> None:
+        """`newer` is what later PyTorch releases take, such as `bias`."""
         is_relu(activation)
-        super().__init__(*args, **kwargs)
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, **newer)
         self.activation = activation
 
     def forward(self, input: Tensor, residual: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
@@ -86,10 +99,14 @@ class SyncBatchNorm(_Fused):
         affine: bool = True,
         track_running_stats: bool = True,
         process_group: Any = None,
-        *args: Any,
-        **kwargs: Any,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str | None = None,
+        **newer: Any,
     ) -> None:
-        super().__init__(num_features, eps, momentum, affine, track_running_stats, *args, **kwargs)
+        stock = (num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        super().__init__(*stock, activation=activation, **newer)
         self.process_group = process_group
 
     def _check_input_dim(self, input: Tensor) -> None:

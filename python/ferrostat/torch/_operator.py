@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._compile import _disable_dynamo
 from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd import Function, forward_ad
 from torch.compiler import is_dynamo_compiling
 
 AnyFunction = Callable[..., Any]
@@ -85,11 +84,9 @@ def _functions(
     def apply_of(forward: AnyFunction) -> Any:
         methods: dict[str, AnyFunction] = {"forward": forward, "backward": gradients, "jvp": tangents}
         name = op._schema.name.title().replace("::", "").replace("_", "")
-        # Function's base. Function itself adds a way around the dispatcher for torch.func, at twice the cost.
-        function: Any = type(
-            name, (_SingleLevelFunction,), {key: staticmethod(m) for key, m in methods.items()}
-        )
-        return function.apply
+        function: Any = type(name, (Function,), {key: staticmethod(m) for key, m in methods.items()})
+        # Function.apply only adds a way around the dispatcher for torch.func, at twice the cost.
+        return super(Function, function).apply
 
     return apply_of(plain_forward), apply_of(dispatched_forward)
 
@@ -129,7 +126,7 @@ def define(
                 return apply_dispatched(*arguments)
         return below_autograd(*arguments)
 
-    _registry.impl(name, with_autograd, "Autograd")
+    _registry.impl(name, _disable_dynamo(with_autograd), "Autograd")
     for backend in ("CPU", "CUDA"):
         _registry.impl(name, _disable_dynamo(kernel), backend)
     torch.library.register_fake(op, fake, lib=_registry)
@@ -168,10 +165,11 @@ def define(
 
 
 def has_tangent(tensor: torch.Tensor | None) -> bool:
-    if tensor is None or not tensor.is_floating_point() or tensor.layout != torch.strided:
+    # A compiled jvp enters the only level without telling `forward_ad`. Asking needlessly would leave a view
+    # in a traced graph.
+    if tensor is None or not (forward_ad._current_level >= 0 or _transforms_are_active()):
         return False
-    # There is one level at most. Compiled code enters it without telling `forward_ad`.
-    return _C._is_fwd_grad_enabled() and torch._unpack_dual(tensor, 0)[1] is not None
+    return tensor.is_floating_point() and torch._unpack_dual(tensor, 0)[1] is not None
 
 
 def batch_first(tensor: torch.Tensor, dim: int | None, size: int) -> torch.Tensor:

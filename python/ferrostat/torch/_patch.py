@@ -72,9 +72,12 @@ def _replacements() -> list[tuple[object, str, AnyFunction]]:
     found: list[tuple[object, str, AnyFunction]] = []
     for name in _SELECTIONS:
         for owner in (torch, Tensor):
-            found.append((owner, name, _replacement(getattr(owner, name), getattr(_select, name))))
+            function = _replacement(getattr(owner, name), getattr(_select, name))
+            # Where pickle finds it.
+            function.__module__, function.__qualname__ = "torch", name if owner is torch else f"Tensor.{name}"
+            found.append((owner, name, function))
             # TorchScript cannot run Python, so it keeps PyTorch's.
-            builtins[id(found[-1][2])] = f"aten::{name}"
+            builtins[id(function)] = f"aten::{name}"
     stock = torch.nn.functional.batch_norm
     replacement: Any = _replacement(stock, batch_norm)
     replacement.__prepare_scriptable__ = lambda: stock
