@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.autograd import grad
+from torch.autograd import forward_ad, grad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch_support import FUSIONS, assert_near, assert_same, batch_norm_operands, present, tied
@@ -237,6 +237,15 @@ def test_an_ensemble_under_vmap(device):
     assert_close(state[1], torch.func.stack_module_state(layers)[1])
 
 
+def test_no_grad_holds_at_every_level(device):
+    def function(x):
+        with torch.no_grad():
+            scale = ft.median(x)
+        return (scale * x).sum()
+
+    assert not torch.func.jacrev(torch.func.grad(function))(torch.randn(5, device=device)).any()
+
+
 def test_torch_func_on_batch_norm(device):
     x, weight, bias, residual, _ = batch_norm_operands((5, 3), device, torch.float64, residual=True)
 
@@ -296,6 +305,18 @@ def test_transforms_inside_compile_and_functionalize():
 
     assert_close(torch.compile(tangent, fullgraph=True, backend="aot_eager")(x), tangent(x))
     assert_close(torch.func.functionalize(loss)(x), loss(x))
+
+
+@pytest.mark.slow
+def test_a_dual_level_inside_compile():
+    def tangent(x):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x, x.cos())
+            return forward_ad.unpack_dual(ft.median(dual) + dual.sum()).tangent
+
+    torch.compiler.reset()
+    x = torch.randn(4, 5)
+    assert_close(torch.compile(tangent, fullgraph=True, backend="aot_eager")(x), tangent(x))
 
 
 @pytest.mark.slow

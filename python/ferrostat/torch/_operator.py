@@ -58,12 +58,10 @@ def _functions(
         ctx.set_materialize_grads(False)
         return outputs
 
-    def dispatched_forward(ctx: Any, *arguments: Any) -> Any:
-        if _transforms_are_active():
-            # Autograd has switched both modes off, but the transforms further out still need them.
-            with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
-                outputs = below_autograd(*arguments)
-        else:
+    def dispatched_forward(ctx: Any, *given: Any) -> Any:
+        # Autograd has switched both its modes off, but transforms further out need them as they were.
+        *arguments, (backward_mode, forward_mode) = given
+        with torch.set_grad_enabled(backward_mode), forward_ad._set_fwd_grad_enabled(forward_mode):
             outputs = below_autograd(*arguments)
         saved = save(ctx, arguments, outputs)
         ctx.save_for_backward(*saved)
@@ -119,11 +117,14 @@ def define(
     inputs, first_only = (derivatives.inputs, derivatives.first_only) if derivatives else (0, False)
 
     def with_autograd(*arguments: Any) -> Any:
-        tracked = torch.is_grad_enabled() and _C._any_requires_grad(*arguments)
-        if tracked or any(map(has_tangent, arguments[:tensors])):
+        modes = torch.is_grad_enabled(), _C._is_fwd_grad_enabled()
+        # Compiled code starts forward-mode AD without telling `forward_ad`, and to ask a tensor for its
+        # tangent would add to the traced graph. An autograd function finds out by itself.
+        dual = modes[1] and (derivatives is not None or any(map(has_tangent, arguments[:tensors])))
+        if dual or (modes[0] and _C._any_requires_grad(*arguments)):
             # Like a built-in operator's, this runs once for each level of torch.func.
             with enable_single_level_autograd_function():
-                return apply_dispatched(*arguments)
+                return apply_dispatched(*arguments, modes)
         return below_autograd(*arguments)
 
     _registry.impl(name, _disable_dynamo(with_autograd), "Autograd")
@@ -165,11 +166,9 @@ def define(
 
 
 def has_tangent(tensor: torch.Tensor | None) -> bool:
-    # A compiled jvp enters the only level without telling `forward_ad`. Asking needlessly would leave a view
-    # in a traced graph.
-    if tensor is None or not (forward_ad._current_level >= 0 or _transforms_are_active()):
+    if tensor is None or forward_ad._current_level < 0:
         return False
-    return tensor.is_floating_point() and torch._unpack_dual(tensor, 0)[1] is not None
+    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def batch_first(tensor: torch.Tensor, dim: int | None, size: int) -> torch.Tensor:

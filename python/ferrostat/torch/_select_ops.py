@@ -1,7 +1,7 @@
 """The selection operators: their schemas, derivatives and vmap rules. An input with a `dim` is not 0-dim."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -27,7 +27,16 @@ def _batched(input: Tensor, batch_dim: int | None, size: int, dim: int | None) -
 def _save_topk(ctx: Any, arguments: Sequence[Any], outputs: tuple[Tensor, Tensor]) -> Saved:
     input, lengths, _, dim, *_, with_indices = arguments
     ctx.shape, ctx.dim, ctx.keepdim, ctx.padded = input.shape, dim, True, lengths is not None
-    return (outputs[1] if with_indices else topk(input.detach(), *arguments[1:-2], False, True)[1],)
+    ctx.options = arguments[2:-2]
+    return (outputs[1],) if with_indices else (None, input, lengths)
+
+
+def _indices(ctx: Any) -> Tensor:
+    """Those of the forward call. If it left them out, they are found now."""
+    indices, *operands = ctx.saved_tensors
+    if indices is None:
+        indices = topk(operands[0].detach(), operands[1], *ctx.options, False, True)[1]
+    return cast(Tensor, indices.long())
 
 
 def _save_ranked(ctx: Any, input: Tensor, dim: int, keepdim: bool, indices: Tensor) -> Saved:
@@ -36,7 +45,7 @@ def _save_ranked(ctx: Any, input: Tensor, dim: int, keepdim: bool, indices: Tens
 
 
 def _scatter(ctx: Any, gradient: Tensor) -> tuple[Tensor]:
-    indices = ctx.saved_tensors[0].long()
+    indices = _indices(ctx)
     if not ctx.keepdim:
         gradient, indices = gradient.unsqueeze(ctx.dim), indices.unsqueeze(ctx.dim)
     zeros = gradient.new_zeros(ctx.shape)
@@ -48,7 +57,7 @@ def _scatter(ctx: Any, gradient: Tensor) -> tuple[Tensor]:
 
 
 def _gather(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
-    indices = ctx.saved_tensors[0].long()
+    indices = _indices(ctx)
     if ctx.padded:
         return tangent.gather(ctx.dim, indices.clamp(min=0)).where(indices >= 0, 0)
     if ctx.keepdim:
