@@ -2,7 +2,7 @@
 
 #include "batchnorm/tile.cuh"
 
-// `tiling.packets` is the number of elements, `tiling.run` the inner extent and `tiling.width` the channels.
+// `tiling.packets` is the number of elements.
 template <class T>
 DEVICE void write_bits(const NormParams& p) {
   constexpr u32 PER_BYTE = 16 / sizeof(T);
@@ -11,10 +11,10 @@ DEVICE void write_bits(const NormParams& p) {
   for (u64 byte = u64{blockIdx.x} * NORM_THREADS + threadIdx.x; byte * PER_BYTE < elements; byte += step) {
     u32 bits = 0;
     for (u32 i = 0; i < PER_BYTE && byte * PER_BYTE + i < elements; i++) {
-      const auto [run, inner] = divide(byte * PER_BYTE + i, p.tiling.run);
-      const auto [outer, channel] = divide(run, p.tiling.width);
+      const auto [run, inner] = divide(byte * PER_BYTE + i, p.inner);
+      const auto [outer, channel] = divide(run, p.channel_count);
       StridedPlace<T> at;
-      at.locate(p, channel, outer * p.tiling.run.value + inner);
+      at.locate(p, channel, outer * p.inner.value + inner);
       bits |= u32{!(at.load(p, OUTPUT)[0] <= 0)} << i;
     }
     global<u8>(p.relu_bits)[byte] = bits;

@@ -7,7 +7,7 @@ template <class Conclude>
 DEVICE void merge(const NormParams& p, Conclude conclude) {
   follow_previous_launch();
   advance_counter(p);
-  const u32 each = p.tiling.slice_channels, entries = p.records_in ? p.ranks : p.tiling.parts;
+  const u32 each = p.tiling.slice_channels.value, entries = p.records_in ? p.ranks : p.tiling.parts;
   for (u32 first = blockIdx.x * each; first < p.channels; first += gridDim.x * each) {
     const auto fetch = [&](u32 c, u32 entry) {
       if (!p.records_in) return global<const Moments>(p.slots)[u64{first + c} * entries + entry];

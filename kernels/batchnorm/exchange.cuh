@@ -8,7 +8,7 @@
 class Exchange {
  public:
   DEVICE Exchange(const NormParams& p, const Share& share)
-      : share(share),
+      : channels(share.channels), part(share.part),
         parts(p.tiling.parts),
         slots(p.slots + u64{share.first_channel} * (parts + 1) * SLOT_BYTES) {}
 
@@ -20,29 +20,28 @@ class Exchange {
     }
   }
 
-  DEVICE void offer(u32 channel, const Moments& sums) const { fill(slot(channel, share.part), sums); }
+  DEVICE void offer(u32 channel, const Moments& sums) const { fill(slot(channel, part), sums); }
 
   // Calls emit(channel, total) for each channel of the slice, with the same totals in every block.
   template <class Emit>
   DEVICE void collect(Emit emit) const {
     // Where reading every slot would take too long, each block adds up a few channels for all.
-    const bool relay = share.channels * parts > 2 * NORM_THREADS;
+    const bool relay = channels * parts > 2 * NORM_THREADS;
     if (relay) {
-      const u32 mine = share.part < share.channels ? ceil_div(share.channels - share.part, parts) : 0;
+      const u32 mine = part < channels ? ceil_div(channels - part, parts) : 0;
       merge_channels(
-          mine, parts, [&](u32 i, u32 part) { return await(slot(share.part + i * parts, part)); },
-          [&](u32 i, const Moments& total) { fill(slot(share.part + i * parts, parts), total); });
+          mine, parts, [&](u32 i, u32 from) { return await(slot(part + i * parts, from)); },
+          [&](u32 i, const Moments& total) { fill(slot(part + i * parts, parts), total); });
       __syncthreads();
     }
     const auto fetch = [&](u32 channel, u32 part) { return await(slot(channel, relay ? parts : part)); };
-    merge_channels(share.channels, relay ? 1 : parts, fetch, emit);
+    merge_channels(channels, relay ? 1 : parts, fetch, emit);
   }
 
  private:
   // A NaN, which `fill` never writes.
   static constexpr u64 BLANK = ~u64{0};
-  const Share& share;
-  const u32 parts;
+  const u32 channels, part, parts;
   const u64 slots;
 
   DEVICE u64 slot(u32 channel, u32 part) const { return slots + (channel * (parts + 1) + part) * SLOT_BYTES; }

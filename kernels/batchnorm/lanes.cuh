@@ -50,10 +50,10 @@ struct Lanes {
     return item;
   }
 
-  // Takes each lane's coefficients from those that the block has left in `scratch`.
-  DEVICE void adopt(const NormParams& p, const Scratch& scratch) {
+  // Takes each lane's coefficients from those of the slice's channels.
+  DEVICE void adopt(const NormParams& p, const Channel* channels) {
 #pragma unroll
-    for (int i = 0; i < LANES; i++) k[i] = scratch.channels[Share::channel_of<LANES>(p, i)];
+    for (int i = 0; i < LANES; i++) k[i] = channels[Share::channel_of<LANES>(p, i)];
   }
 
   // All threads of the block call it, with `scratch` free. It is free again on return.
@@ -69,7 +69,7 @@ struct Lanes {
             FUSED ? Channel::forward(p, channel, statistics) : Channel{Real(statistics.mean)};
       }
       __syncthreads();
-      adopt(p, scratch);
+      adopt(p, scratch.channels);
       __syncthreads();
     }
   }
@@ -126,9 +126,9 @@ struct Lanes {
     __syncthreads();
     const Tiling& tiling = p.tiling;
     const auto fetch = [&](u32 channel, u32 entry) {
-      const auto [repeat, within] = divide(entry, tiling.run);
-      const u32 i = (repeat * tiling.slice_channels + channel) * u32(tiling.run.value) + within;
-      const u32 counts = scratch.counts[i / LANES];
+      const u32 repeat = entry / tiling.run;
+      const u32 i = (repeat * (tiling.slice_channels.value - 1) + channel) * tiling.run.value + entry;
+const u32 counts = scratch.counts[i / LANES];
       return Moments{double((counts & 0xffffff) + (counts >> 24 + i % LANES & 1)),
                      BACKWARD ? 0.0 : scratch.shift[i], scratch.sum[i], scratch.squares[i]};
     };

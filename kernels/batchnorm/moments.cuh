@@ -29,7 +29,8 @@ struct alignas(16) Moments {
 
   // Leaves the total of each `lanes` neighbours in the first of them.
   DEVICE void add_lanes(u32 lanes) {
-    for (u32 distance = 1; distance < lanes; distance *= 2) {
+    #pragma unroll 1
+for (u32 distance = 1; distance < lanes; distance *= 2) {
       const auto down = [=](double x) { return __shfl_down_sync(ALL_LANES, x, distance); };
       add({down(count), down(shift), down(sum), down(squares)});
     }
@@ -42,14 +43,16 @@ static_assert(sizeof(Moments) == SLOT_BYTES);
 template <class Fetch, class Emit>
 DEVICE void merge_channels(u32 channels, u32 entries, Fetch fetch, Emit emit) {
   __shared__ Moments of_warp[NORM_THREADS / 32];
-  u32 log_crew = 0;
-  while (u64{channels} << log_crew + 1 <= NORM_THREADS && 1u << log_crew < entries) log_crew++;
-  const u32 crew = 1 << log_crew, member = threadIdx.x & crew - 1;
-  for (u32 first = 0; first < channels; first += NORM_THREADS >> log_crew) {
+  const u32 most = greater<int>(bit_width(NORM_THREADS - 1) - bit_width(channels - 1), 0);
+  const u32 log_crew = lesser(most, bit_width(entries - 1));
+const u32 crew = 1 << log_crew, member = threadIdx.x & crew - 1;
+  #pragma unroll 1
+for (u32 first = 0; first < channels; first += NORM_THREADS >> log_crew) {
     const u32 channel = first + (threadIdx.x >> log_crew);
     Moments total{};
     if (channel < channels) {
-      for (u32 entry = member; entry < entries; entry += crew) total.add(fetch(channel, entry));
+      #pragma unroll 1
+for (u32 entry = member; entry < entries; entry += crew) total.add(fetch(channel, entry));
     }
     total.add_lanes(lesser(crew, 32u));
     if (crew > 32) {

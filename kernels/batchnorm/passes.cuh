@@ -4,24 +4,23 @@
 
 #include "batchnorm/lanes.cuh"
 
-template <class T, template <class> class Place, bool BACKWARD>
+template <class T, template <class> class Place, bool BACKWARD, bool FUSED = true>
 struct Pass {
   using At = Place<T>;
-  using State = Lanes<T, At::LANES, BACKWARD, true>;
+  using State = Lanes<T, At::LANES, BACKWARD, FUSED>;
   static constexpr int ITEMS = PASS_PACKETS;
 
   At at[ITEMS];
   typename State::Item items[ITEMS];
-  bool live[ITEMS];
+  
 
   DEVICE void load(const NormParams& p, const Share& share, u32 group, bool has_work, bool applying) {
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) {
       const auto packet = share.packet<ITEMS, typename At::Index>(p, group, i);
-      live[i] = has_work && packet < p.tiling.packets;
-      at[i] = At(p, share, packet);
-      if (live[i]) items[i] = State::load(p, at[i], applying);
-    }
+      at[i] = At(p, share.slice, packet, has_work && packet < p.tiling.packets);
+      if (at[i].live) items[i] = State::load(p, at[i], applying);
+}
   }
 
   // Neighbouring blocks take neighbouring slices, which lie side by side in memory.
@@ -46,7 +45,7 @@ struct Pass {
         load(p, share, group, has_work, false);
 #pragma unroll
         for (int i = 0; i < ITEMS; i++) {
-          if (live[i]) state.accumulate(p, items[i], i == 0 || At::LANES == 1);
+          if (at[i].live) state.accumulate(p, items[i], i == 0 || At::LANES == 1);
         }
       }
       state.merge_block(p, share, scratch, [&](u32 c, const Moments& total) {
@@ -78,21 +77,21 @@ struct Pass {
   }
 
   DEVICE void apply(const NormParams& p) {
-    __shared__ typename State::Scratch scratch;
+    __shared__ typename State::Channel channels[NORM_THREADS * At::LANES / 2];
     follow_previous_launch();
     for_each_share(p, [&](const Share& share, bool has_work) {
       // The first loads hide the wait for the coefficients.
       load(p, share, 0, has_work, true);
       for (u32 c = threadIdx.x; c < share.channels; c += NORM_THREADS) {
-        scratch.channels[c] = coefficients(p, share.first_channel + c, share.part == 0);
+        channels[c] = coefficients(p, share.first_channel + c, share.part == 0);
       }
       __syncthreads();
       State state;
-      state.adopt(p, scratch);
+      state.adopt(p, channels);
       for (u32 group = 1;; group++) {
 #pragma unroll
         for (int i = 0; i < ITEMS; i++) {
-          if (live[i]) state.apply(p, at[i], items[i]);
+          if (at[i].live) state.apply(p, at[i], items[i]);
         }
         if (group >= p.tiling.groups) break;
         load(p, share, group, has_work, true);
@@ -102,14 +101,13 @@ struct Pass {
   }
 };
 
-#define PASS_KERNEL(pass, name, ...)                            \
-  extern "C" __global__ void __launch_bounds__(NORM_THREADS, 2) \
-      batchnorm_##pass##_##name(PARAMS NormParams p) {          \
-    Pass<__VA_ARGS__>().pass(p);                                \
+#define PASS_KERNEL(pass, name, blocks, ...) \
+  extern "C" __global__ void __launch_bounds__(NORM_THREADS, blocks) batchnorm_##pass##_##name(PARAMS NormParams p) { \
+    Pass<__VA_ARGS__>().pass(p); \
   }
 
-#define PASS_KERNELS(pass, type, T)                                   \
-  PASS_KERNEL(pass, forward_##type, T, DensePlace, false)             \
-  PASS_KERNEL(pass, backward_##type, T, DensePlace, true)             \
-  PASS_KERNEL(pass, forward_##type##_strided, T, StridedPlace, false) \
-  PASS_KERNEL(pass, backward_##type##_strided, T, StridedPlace, true)
+#define PASS_KERNELS(pass, type, T) \
+  PASS_KERNEL(pass, forward_##type, 2, T, DensePlace, false) \
+  PASS_KERNEL(pass, backward_##type, 2, T, DensePlace, true) \
+  PASS_KERNEL(pass, forward_##type##_strided, 3, T, StridedPlace, false) \
+  PASS_KERNEL(pass, backward_##type##_strided, 2, T, StridedPlace, true)

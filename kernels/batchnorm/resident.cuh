@@ -21,6 +21,8 @@ class Resident {
 
   const NormParams& p;
   const u32 groups = p.tiling.groups, ring = p.ring_groups;
+  // This thread's first packet of a slice, and the distance between groups.
+  const u32 first, group_step = p.tiling.parts * ITEMS * p.tiling.loaders;
   // The oldest group in the ring.
   u32 head = 0;
   uint4 kept[KEPT][GROUP_PACKETS];
@@ -39,23 +41,33 @@ class Resident {
 
   DEVICE void rotate() { head = head + 1 == ring ? 0 : head + 1; }
 
-  template <class Body>
-  DEVICE void for_each_item(const Work& work, u32 group, Body body) const {
+  struct Places {
+    At at[ITEMS];
+  };
+
+  DEVICE Places places(u32 slice, u32 packets, u32 group) const {
+    Places result;
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) {
-      const u32 packet = work.template packet<ITEMS, u32>(p, group, i);
-      if (packet < work.packets) body(i, At(p, work, packet));
+      const u32 packet = first + group * group_step + i * p.tiling.loaders;
+      result.at[i] = At(p, slice, packet, packet < packets);
+    }
+    return result;
+  }
+
+  DEVICE Places places(const Work& work, u32 group) const { return places(work.slice, work.packets, group); }
+
+  // Starts to copy a group into the head of the ring.
+  DEVICE void fetch(const Places& group, bool read_again) const {
+    const u64 policy = cache_policy(read_again);
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) {
+      copy_async(cell(i), group.at[i].address(p, INPUT), policy, group.at[i].live);
+      if (BACKWARD) copy_async(cell(ITEMS + i), group.at[i].address(p, SECOND), policy, group.at[i].live);
     }
   }
 
-  // Starts to copy a group into the head of the ring.
-  DEVICE void fetch(const Work& work, u32 group, bool first_time) const {
-    const u64 policy = cache_policy(p.tune & 2 || (first_time && group >= KEPT && group + ring < groups));
-    for_each_item(work, group, [&](int i, const At& at) {
-      copy_async(cell(i), at.address(p, INPUT), policy);
-      if (BACKWARD) copy_async(cell(ITEMS + i), at.address(p, SECOND), policy);
-    });
-  }
+  DEVICE bool is_dropped(u32 group) const { return group >= KEPT && group + ring < groups; }
 
   // Registers cannot be indexed, so this branches to the group's own code.
   template <int FROM = 0, int TO = KEPT>
@@ -84,9 +96,10 @@ class Resident {
   }
 
   // Reads the group at the head of the ring, once it has arrived.
-  DEVICE void take(const Work& work, u32 group, bool applying, typename State::Item (&items)[ITEMS]) const {
-    if (FUSED) {
-      for_each_item(work, group, [&](int i, const At& at) { State::load_extras(p, at, items[i], applying); });
+  DEVICE void take(const Places& group, bool applying, typename State::Item (&items)[ITEMS]) const {
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++) {
+      if (FUSED && group.at[i].live) State::load_extras(p, group.at[i], items[i], applying);
     }
     await_copies(ring - 1);
 #pragma unroll
@@ -100,24 +113,34 @@ class Resident {
   // Asks L2 for what `take` will load directly, and so wait for.
   DEVICE void prefetch_extras(const Work& work, u32 group, bool applying) const {
     if (!FUSED || !(BACKWARD ? p.relu_bits && !applying : p.second && applying)) return;
-    for_each_item(work, group, [&](int, const At& at) {
-      prefetch_l2(BACKWARD ? p.relu_bits + at.offset : at.address(p, SECOND));
-    });
+    for (const At& at : places(work, group).at) {
+      if (at.live) prefetch_l2(BACKWARD ? p.relu_bits + at.offset : at.address(p, SECOND));
+    }
   }
 
   DEVICE void sum(const Work& work) {
 #pragma unroll 1
     for (u32 group = 0; group < groups; group++) {
       typename State::Item items[ITEMS];
+      const Places here = places(work, group), ahead = places(work, group + ring);
       if (group + EXTRAS_AHEAD < groups) prefetch_extras(work, group + EXTRAS_AHEAD, false);
-      take(work, group, false, items);
-      for_each_item(work, group, [&](int i, const At&) { state.accumulate(p, items[i], i == 0); });
+      take(here, false, items);
       if (group + ring < groups) {
         if (group < KEPT) transfer(group, true);
-        fetch(work, group + ring, true);
+        fetch(ahead, is_dropped(group + ring));
       }
       commit_copies();
       rotate();
+      // Nearly all groups are whole, and their packets' arithmetic can then be interleaved.
+      if (group > 0 && here.at[ITEMS - 1].live) {
+#pragma unroll
+        for (int i = 0; i < ITEMS; i++) state.accumulate(p, items[i], false);
+      } else {
+#pragma unroll
+        for (int i = 0; i < ITEMS; i++) {
+          if (here.at[i].live) state.accumulate(p, items[i], i == 0);
+        }
+      }
     }
   }
 
@@ -130,17 +153,20 @@ class Resident {
     for (u32 step = 0; step < groups; step++) {
       typename State::Item items[ITEMS];
       if (step + EXTRAS_AHEAD < groups) prefetch_extras(work, applied_at(step + EXTRAS_AHEAD), true);
-      take(work, applied_at(step), true, items);
-      for_each_item(work, applied_at(step), [&](int i, const At& at) { state.apply(p, at, items[i]); });
       const bool returning = step + ring < groups;
       const u32 group = returning ? applied_at(step + ring) : step + ring - groups;
+      const Places here = places(work, applied_at(step));
+      const Places ahead = places(returning ? work.slice : next.slice, returning ? work.packets : next.packets, group);
+      take(here, true, items);
       if (returning && group < KEPT) {
         transfer(group, false);
       } else {
-        fetch(returning ? work : next, group, !returning);
+        fetch(ahead, !returning && is_dropped(group));
       }
       commit_copies();
       rotate();
+#pragma unroll
+      for (int i = 0; i < ITEMS; i++) state.apply(p, here.at[i], items[i]);
     }
     state.apply_tail(p, work);
   }
@@ -149,10 +175,10 @@ class Resident {
   DEVICE void prefetch_next(const Work& next) const {
 #pragma unroll 1
     for (u32 group = 0; group < p.prefetch_groups; group++) {
-      for_each_item(next, group, [&](int, const At& at) {
-        prefetch_l2(at.address(p, INPUT));
-        if (BACKWARD) prefetch_l2(at.address(p, SECOND));
-      });
+      for (const At& at : places(next, group).at) {
+        if (at.live) prefetch_l2(at.address(p, INPUT));
+        if (at.live && BACKWARD) prefetch_l2(at.address(p, SECOND));
+      }
     }
   }
 
@@ -173,7 +199,8 @@ class Resident {
   static constexpr u32 EXTRAS_AHEAD = 3;
 
  public:
-  DEVICE explicit Resident(const NormParams& p) : p(p) {}
+  DEVICE explicit Resident(const NormParams& p)
+      : p(p), first(blockIdx.x / (gridDim.x / p.tiling.parts) * ITEMS * p.tiling.loaders + threadIdx.x) {}
 
   DEVICE void run() {
     __shared__ typename State::Scratch scratch;
@@ -186,7 +213,7 @@ class Resident {
     const auto fill = [&](u32 from, u32 to) {
 #pragma unroll 1
       for (u32 group = from; group < to; group++, rotate()) {
-        fetch(work, group, true);
+        fetch(places(work, group), is_dropped(group));
         commit_copies();
       }
     };
@@ -211,7 +238,7 @@ class Resident {
         scratch.channels[c] = State::finish(p, work.first_channel + c, total, c % parts == work.part);
       });
       __syncthreads();
-      state.adopt(p, scratch);
+      state.adopt(p, scratch.channels);
       __syncthreads();
       apply(work, next);
       work = next;

@@ -48,13 +48,13 @@ struct Share {
   DEVICE Share(const NormParams& p, u32 slice, u32 part)
       : slice(slice),
         part(part),
-        first_channel(slice * p.tiling.slice_channels),
-        channels(slice < p.tiling.slices ? lesser(p.tiling.slice_channels, p.channels - first_channel) : 0) {}
+        first_channel(slice * p.tiling.slice_channels.value),
+        channels(slice < p.tiling.slices ? lesser(p.tiling.slice_channels.value, p.channels - first_channel) : 0) {}
 
   // The channel, counted within the slice, of lane `lane` of this thread's packets.
   template <int LANES>
   static DEVICE u32 channel_of(const NormParams& p, u32 lane) {
-    return divide(threadIdx.x * LANES + lane, p.tiling.run).quotient % p.tiling.slice_channels;
+    return (threadIdx.x * LANES + lane) / p.tiling.run % p.tiling.slice_channels;
   }
 
   // Whether this thread loads anything. The last slice may lack some channels.
@@ -66,7 +66,8 @@ struct Share {
   // The index within the slice of this thread's packet `item` of a group of `ITEMS`.
   template <int ITEMS, class Index>
   DEVICE Index packet(const NormParams& p, u32 group, u32 item) const {
-    return ((Index{group} * p.tiling.parts + part) * ITEMS + item) * p.tiling.loaders + threadIdx.x;
+    const u32 step = ITEMS * p.tiling.loaders;
+return Index{group} * (p.tiling.parts * Index{step}) + (part * Index{step} + threadIdx.x) + item * p.tiling.loaders;
   }
 };
 
@@ -76,29 +77,24 @@ struct DensePlace {
   static constexpr int LANES = 16 / sizeof(T);
   using Value = Packet<T, LANES>;
   using Index = u32;
-  u64 offset;
+  u32 offset;
+  bool live;
 
   DEVICE DensePlace() {}
-  DEVICE DensePlace(const NormParams& p, const Share& share, u32 packet) {
-    const auto [row, column] = divide(packet, p.tiling.width);
-    offset = u64{row} * u32(p.tiling.pitch) + (share.slice * u32(p.tiling.width.value) + column);
-  }
+  DEVICE DensePlace(const NormParams& p, u32 slice, u32 packet, bool live)
+      : offset(packet + packet / p.tiling.width * p.tiling.gap + slice * p.tiling.width.value), live(live) {}
 
   // Bit i says whether lane i takes part.
   DEVICE u32 valid(const NormParams&) const { return (1 << LANES) - 1; }
-  DEVICE u64 address(const NormParams& p, Tensor tensor) const { return address_of(p, tensor) + offset * 16; }
+  DEVICE u64 address(const NormParams& p, Tensor tensor) const { return address_of(p, tensor) + u64{offset} * 16; }
   DEVICE Value load(const NormParams& p, Tensor tensor) const {
     return bit_cast<Value>(load_packet(address(p, tensor)));
   }
   DEVICE void store(const NormParams& p, Tensor tensor, const Value& value) const {
-    if (p.tune & 1) {
-      __stcs(global<uint4>(address(p, tensor)), bit_cast<uint4>(value));
-    } else {
-      __stwb(global<uint4>(address(p, tensor)), bit_cast<uint4>(value));
-    }
-  }
-  DEVICE u32 load_bits(const NormParams& p) const { return global<const u8>(p.relu_bits)[offset]; }
-  DEVICE void store_bits(const NormParams& p, u32 bits) const { global<u8>(p.relu_bits)[offset] = bits; }
+    store_packet(address(p, tensor), bit_cast<uint4>(value), live);
+}
+DEVICE u32 load_bits(const NormParams& p) const { return global<const u8>(p.relu_bits)[offset]; }
+  DEVICE void store_bits(const NormParams& p, u32 bits) const { if (live) global<u8>(p.relu_bits)[offset] = bits; }
 };
 
 // The short packet at the end of dense tensors.
@@ -107,7 +103,7 @@ struct TailPlace : DensePlace<T> {
   using Dense = DensePlace<T>;
   using Value = typename Dense::Value;
 
-  DEVICE TailPlace(const NormParams& p) { this->offset = p.tiling.packets; }
+  DEVICE TailPlace(const NormParams& p) { this->offset = p.tiling.packets, this->live = true; }
 
   // Its owner is a thread whose lanes have the right channels.
   static DEVICE bool is_mine(const NormParams& p, const Share& share) {
@@ -138,11 +134,12 @@ struct StridedPlace {
   using Value = Packet<T, 1>;
   using Index = u64;
   i64 offsets[6];
+bool live;
 
   DEVICE StridedPlace() {}
-  DEVICE StridedPlace(const NormParams& p, const Share& share, u64 packet) {
-    const auto [position, column] = divide(packet, p.tiling.width);
-    locate(p, share.first_channel + column, position);
+    DEVICE StridedPlace(const NormParams& p, u32 slice, u64 packet, bool live) : live(live) {
+    const auto [position, column] = divide(packet, p.wide_width);
+    locate(p, slice * p.tiling.width.value + column, position);
   }
 
   DEVICE void locate(const NormParams& p, u32 channel, u64 position) {

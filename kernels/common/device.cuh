@@ -56,19 +56,19 @@ DEVICE T* global(u64 address) {
   return pointer;
 }
 
-template <class T>
 struct Division {
-  T quotient, remainder;
+  u64 quotient, remainder;
 };
 
-// The product's estimate of the quotient is at most one too low. With u32, the divisor must fit one too.
-template <class T>
-DEVICE Division<T> divide(T x, const Divisor& by) {
-  const T value = by.value;
-  const T quotient = sizeof(T) == 4 ? __umulhi(x, by.inverse >> 32) : __umul64hi(x, by.inverse);
-  const T remainder = x - quotient * value;
-  return remainder >= value ? Division<T>{quotient + 1, remainder - value} : Division<T>{quotient, remainder};
+// The product's estimate of the quotient is at most one too low.
+DEVICE Division divide(u64 x, const Divisor& by) {
+  if (x < by.value) return {0, x};
+  const u64 quotient = __umul64hi(x, by.inverse), remainder = x - quotient * by.value;
+  return remainder >= by.value ? Division{quotient + 1, remainder - by.value} : Division{quotient, remainder};
 }
+
+DEVICE u32 operator/(u32 x, const SmallDivisor& by) { return __umulhi(2 * x, by.multiplier) >> by.shift; }
+DEVICE u32 operator%(u32 x, const SmallDivisor& by) { return x - x / by * by.value; }
 
 // Bits needed to write x.
 DEVICE u32 bit_width(u32 x) { return 32 - __clz(x); }
@@ -120,6 +120,13 @@ DEVICE uint4 load_packet(u64 address) {
   return r;
 }
 
+// The caches drop the line first. A predicate keeps a run of stores free of branches.
+DEVICE void store_packet(u64 address, uint4 r, bool wanted) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.cs.v4.b32 [%4], {%0, %1, %2, %3};}" ::"r"(r.x),
+               "r"(r.y), "r"(r.z), "r"(r.w), "l"(address), "r"(u32{wanted})
+               : "memory");
+}
+
 DEVICE void prefetch_l2(u64 address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // What L2 should do with a line: drop it first if it will not be read again.
@@ -133,14 +140,15 @@ DEVICE u64 cache_policy(bool read_again) {
 }
 
 // Starts a copy of 16 bytes to shared memory. The same thread may read them after await_copies.
-DEVICE void copy_async(uint4* to, u64 from, u64 policy) {
+DEVICE void copy_async(uint4* to, u64 from, u64 policy, bool wanted = true) {
 #if __CUDA_ARCH__ >= 800
   const u32 shared = __cvta_generic_to_shared(to);
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared), "l"(from),
-               "l"(policy)
-               : "memory");
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;}" ::"r"(shared),
+      "l"(from), "l"(policy), "r"(u32{wanted})
+      : "memory");
 #else
-  *to = *global<const uint4>(from);
+  if (wanted) *to = load_packet(from);
 #endif
 }
 

@@ -4,25 +4,33 @@
 #include "common/rank.cuh"
 #include "common/row.cuh"
 
-// Copies `count` values, of which value i is element index(i) of the row, to shared memory. Each whole packet
-// of them lies side by side in the row. A barrier must follow.
+// Copies values to shared memory, of which value i is element index(i) of the row. With `in_packets`, each
+// whole packet of them is one of the row's. A barrier must follow.
 template <class Bits, class G, class Index>
-DEVICE void fetch(const G& group, const Row<Bits>& row, KeySpan<Bits> to, Index index) {
+DEVICE void fetch(const G& group, const Row<Bits>& row, KeySpan<Bits> to, bool in_packets, Index index) {
   constexpr u32 LANES = Keys<Bits>::LANES, IN_FLIGHT = 8;
   u32 done = 0;
-  if (row.is_aligned()) {
+  if (in_packets && row.is_aligned()) {
     const u64 policy = cache_policy(true);
-    for (u32 i = group.rank(); i < to.count / LANES; i += group.size) {
+    #pragma unroll 2
+for (u32 i = group.rank(); i < to.count / LANES; i += group.size) {
       copy_async(to.packets + i, row.address + index(i * LANES) * sizeof(Bits), policy);
     }
     commit_copies();
     done = to.count / LANES * LANES;
   }
+  if (row.layout && row.layout->dims > 1) {
+#pragma unroll 1
+    for (u32 i = group.rank(); i < to.count; i += group.size) to[i] = row[index(i)];
+    return;
+  }
+  const i64 stride = row.layout ? row.layout->strides[0] : sizeof(Bits);
+#pragma unroll 1
   for (u32 first = done + group.rank(); first < to.count; first += IN_FLIGHT * group.size) {
     Bits values[IN_FLIGHT];
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; i++) {
-      if (first + i * group.size < to.count) values[i] = row[index(first + i * group.size)];
+      if (first + i * group.size < to.count) values[i] = *global<const Bits>(row.address + index(first + i * group.size) * stride);
     }
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; i++) {

@@ -54,11 +54,9 @@ struct KeySpan {
     constexpr u32 BATCH = 32 / K::LANES;
     for (u32 first = group.rank(); first < packet_count(); first += BATCH * group.size) {
       u32 mask = 0;
-#pragma unroll
-      for (int i = 0; i < BATCH; i++) {
-        if (first + i * group.size >= packet_count()) break;
-        mask |= K::within(packets[first + i * group.size], low, high - low) << i * K::LANES;
-      }
+const u32 batch = lesser(BATCH, (packet_count() - first + group.size - 1) >> bit_width(group.size - 1));
+#pragma unroll 2
+      for (u32 i = 0; i < batch; i++) mask |= K::within(packets[first + i * group.size], low, high - low) << i * K::LANES;
       if (!mask) continue;
       for (u32 slot = atomicAdd(cursor, count_bits(mask)); mask && slot < capacity; slot++) {
         const u32 bit = pop_bit(mask);

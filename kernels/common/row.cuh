@@ -63,7 +63,7 @@ struct Row {
     const auto is_inside = [&](u64 packet) {
       return !layout && (skew ? packet > 0 && packet + 1 < whole : packet < whole);
     };
-    constexpr int BATCH = N < 4 ? N : 4;
+    constexpr int BATCH = 2;
 #pragma unroll
     for (int batch = 0; batch < N; batch += BATCH) {
       uint4 next[BATCH];
@@ -83,7 +83,7 @@ struct Row {
 #pragma unroll
     for (int i = 0; i < N; i++) {
       const u64 packet = first + i * step;
-      if (!is_inside(packet) && packet * LANES < n) out[i] = gather(*this, packet);
+      if (!is_inside(packet) && packet * LANES < n) out[i] = gather(packet);
     }
   }
 
@@ -112,13 +112,14 @@ struct Row {
     return {w[0], w[1], w[2], w[3]};
   }
 
-  static __device__ __noinline__ uint4 gather(Row row, u64 packet) {
-    Bits lanes[LANES];
-#pragma unroll
-    for (int i = 0; i < LANES; i++) lanes[i] = packet * LANES + i < row.n ? row[packet * LANES + i] : 0;
-    uint4 out{};
-#pragma unroll
-    for (int i = 0; i < LANES; i++) K::set_lane(out, i, lanes[i]);
-    return out;
+  // Shifts the values in from the last to the first. A rolled loop keeps this rare path short.
+  DEVICE uint4 gather(u64 packet) const {
+    u64 low = 0, high = 0;
+#pragma unroll 1
+    for (u64 i = lesser(n, (packet + 1) * LANES); i-- > packet * LANES;) {
+      high = K::WIDTH == 64 ? low : high << K::WIDTH % 64 | low >> (64 - K::WIDTH) % 64;
+      low = (K::WIDTH == 64 ? 0 : low << K::WIDTH % 64) | (*this)[i];
+    }
+    return {u32(low), u32(low >> 32), u32(high), u32(high >> 32)};
   }
 };

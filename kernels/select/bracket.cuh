@@ -1,6 +1,6 @@
 // Long rows, in one read. A team of blocks takes a row.
 //
-// 1. Each block draws the same sample, and picks two pivots that very likely bracket the wanted rank.
+// 1. The team draws a sample, and each block picks the same two pivots that very likely bracket the wanted rank.
 // 2. One sweep counts the values below the bracket. Those inside go into a histogram and onto their warp's
 //    list of candidates. Values equal to a pivot are only counted, so ties take no room.
 // 3. Further steps narrow the range by histograms of the candidates, until few enough remain to gather.
@@ -11,6 +11,7 @@
 
 #include <cooperative_groups.h>
 
+#include "common/onchip.cuh"
 #include "select/pivots.cuh"
 #include "select/sweep.cuh"
 #include "select/team.cuh"
@@ -56,7 +57,7 @@ class Bracket {
 
   struct alignas(16) Progress {
     Search searches[TARGETS];
-    u32 list_lengths[32];
+    u32 list_lengths[16];
     u32 step;
     bool finished;
   };
@@ -66,6 +67,7 @@ class Bracket {
     Progress progress;
     Board board;
     alignas(8) u32 bins[TARGETS][BINS];
+u16 queues[16][QUEUE_LENGTH];
   };
 
   const BracketParams& p;
@@ -78,24 +80,39 @@ class Bracket {
 
   DEVICE Search& search(u32 t) const { return shared.progress.searches[t]; }
   DEVICE Bits* gathered(u32 t) const {
-    return global<Bits>(p.gathered) + u64{team.number * targets + t} * p.gather_capacity;
+    return global<Bits>(p.gathered) + u64{team.number} * p.gather_pitch + t * p.gather_capacity;
   }
 
-  DEVICE u64 index_at(u32 position) const {
-    return (first_tile + u64{position / T::WARP_VALUES} * tile_step) * T::WARP_VALUES +
-           position % T::WARP_VALUES;
-  }
+  DEVICE Course<Bits> course() const { return {row, first_tile, tile_step}; }
+DEVICE u64 index_at(u32 position) const { return course().index_at(position); }
 
-  DEVICE void clear_bins() const {
+DEVICE void clear_bins() const {
     for (u32 i = threadIdx.x; i < TARGETS * BINS; i += blockDim.x) (&shared.bins[0][0])[i] = 0;
+  }
+
+  // Each block of a team draws a share of the sample, and leaves it where the gathered keys will go.
+  DEVICE void draw_share() const {
+    for (u32 i = threadIdx.x * p.parts + team.part; i < 1u << p.log_samples; i += blockDim.x * p.parts) {
+      gathered(0)[i] = row[sample_place(i, p.log_samples, row.n)];
+    }
+  }
+
+  DEVICE void load_sample() const {
+    const KeySpan<Bits> sample{dynamic_shared, 1u << p.log_samples};
+    Row<Bits> from = row;
+if (p.parts > 1) from = {reinterpret_cast<u64>(gathered(0)), sample.count, nullptr};
+    fetch(Group<>{blockDim.x}, from, sample, p.parts > 1, [&](u32 i) {
+      return p.parts > 1 ? i : sample_place(i, p.log_samples, row.n);
+    });
+    __syncthreads();
   }
 
   DEVICE void begin() const {
     clear_bins();
     if (threadIdx.x < targets) search(threadIdx.x) = Search{};
     if (threadIdx.x == 0) shared.board = Board{}, shared.progress.step = 0, shared.progress.finished = false;
-    find_pivots(
-        p, row, targets, [&] { prefetch(); },
+    load_sample();
+    find_pivots<Bits>(p, row.n, targets,
         [&](u32 t, bool is_high, Key key) {
           (is_high ? search(t).pivots.high : search(t).pivots.low) = key;
           (is_high ? search(t).range.high : search(t).range.low) = key;
@@ -106,7 +123,7 @@ class Bracket {
   // DRAM would be idle while the pivots are found.
   DEVICE void prefetch() const {
 #if __CUDA_ARCH__ >= 900
-    const u64 start = index_at(lane_id() * T::WARP_VALUES);
+    const u64 start = course().start_of(lane_id());
     if (!row.layout && lane_id() < p.prefetch_tiles && start + T::WARP_VALUES + K::LANES <= row.n) {
       asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row.address_of(start) + 15 & ~u64{15}),
                    "n"(u32(T::WARP_VALUES * sizeof(Bits))));
@@ -122,7 +139,7 @@ class Bracket {
     for (int t = 0; t < TARGETS; t++) {
       if (t < targets) pivots[t] = search(t).pivots, shifts[t] = search(t).shift();
     }
-    const auto pick = [&](const T& tile, Mask exists, u32 turn) {
+    const auto pick = [&](const T& tile, Mask exists, u32 position) {
       Mask picked = 0;
 #pragma unroll
       for (int t = 0; t < TARGETS; t++) {
@@ -135,7 +152,7 @@ class Bracket {
       // A bracket of one key may hold most of the row. Its values are counted at once, if no index is at
       // stake.
       if (TARGETS == 1 && pivots[0].low == pivots[0].high && !tile.has_nan(order) &&
-          (!p.targets.indices || ~peek(search(0).tie_indices[0]) < index_at(turn * T::WARP_VALUES))) {
+          (!p.targets.indices || (position > 0 && ~peek(search(0).tie_indices[0]) < index_at(position)))) {
         same += count_bits(picked);
         picked = 0;
       }
@@ -167,7 +184,7 @@ class Bracket {
         if (TARGETS == 1 && p.targets.indices) global<u32>(p.positions)[list_start + slot] = position;
       }
     };
-    sweep(row, first_tile, tile_step, pick, take);
+    sweep(course(), p.stages, shared.queues[warp_id()], pick, take);
 
     const auto add = [](u64& total, u32 mine) {
       const u32 sum = warp_sum(mine);
@@ -223,8 +240,8 @@ class Bracket {
       });
     };
     const Row<Bits> list{p.lists + list_start * sizeof(Bits), length, nullptr};
-    sweep(from_list ? list : row, from_list ? 0 : first_tile, from_list ? 1 : tile_step, pick, take);
-    if (threadIdx.x < 2 && s.ties[threadIdx.x]) {
+    sweep(from_list ? Course<Bits>{list, 0, 1} : course(), p.stages, shared.queues[warp_id()], pick, take);
+if (threadIdx.x < 2 && s.ties[threadIdx.x]) {
       visit(threadIdx.x ? pivots.high : pivots.low, s.ties[threadIdx.x],
             [&] { return ~s.tie_indices[threadIdx.x]; });
     }
@@ -296,8 +313,11 @@ class Bracket {
   DEVICE void rank_gathered(u32 t) const {
     Search& s = search(t);
     const KeySpan<Bits> keys{dynamic_shared, u32(s.inside)};
-    for (u32 i = threadIdx.x; i < keys.packet_count() * K::LANES; i += blockDim.x) {
-      keys[i] = i < keys.count ? __ldcg(gathered(t) + i) : K::LAST;
+    const u64 from = reinterpret_cast<u64>(gathered(t));
+    for (u32 i = threadIdx.x; i < keys.packet_count(); i += blockDim.x) {
+      uint4 packet = __ldcg(global<const uint4>(from) + i);
+      K::pad(packet, lesser(keys.count - i * K::LANES, K::LANES));
+      keys.packets[i] = packet;
     }
     const Crew<> crew(blockDim.x, dynamic_shared + blockDim.x * STAGE_BYTES / 32);
     const u32 rank = s.position.rank - s.below;
@@ -367,26 +387,29 @@ class Bracket {
       copy_progress(false);
       if (shared.progress.finished) return;
     } else {
-      const auto grid = cooperative_groups::this_grid();
-      cooperative_groups::grid_group::arrival_token cleared;
-      if (together || (stepwise && p.launch == 0)) team.clear();
+      if (row.n == 0 && !together) return;
+      if (together || (stepwise && p.launch == 0)) {
+        team.clear();
+        if (row.n) draw_share();
+      }
       if (stepwise && p.launch == 0) return;
-      if (together) cleared = grid.barrier_arrive();
-      if (row.n) begin(), first_sweep();
-      if (together) grid.barrier_wait(std::move(cleared));
+      prefetch();
+      if (together) cooperative_groups::this_grid().sync();
       if (row.n == 0) return;
-      team.publish(0, &shared.bins[0][0], targets * BINS, shared.board);
-      if (stepwise) return copy_progress(true);
-      team.meet(0);
+      begin();
+      first_sweep();
     }
-    while (decide(number)) {
-      const u32 step = shared.progress.step;
+    for (bool swept = !stepwise || p.launch == 1;; swept = true) {
+      if (swept) {
+        team.publish(shared.progress.step, &shared.bins[0][0], targets * BINS, shared.board);
+        if (stepwise) return copy_progress(true);
+        team.meet(shared.progress.step);
+      }
+      if (!decide(number)) break;
+#pragma unroll 1
       for (u32 t = 0; t < targets; t++) {
         if (search(t).task != DONE) later_sweep(t);
       }
-      team.publish(step, &shared.bins[0][0], targets * BINS, shared.board);
-      if (stepwise) return copy_progress(true);
-      team.meet(step);
     }
     __syncthreads();
     if (stepwise) {

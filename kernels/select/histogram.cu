@@ -10,7 +10,7 @@ DEVICE void select_rows(const SelectParams& p) {
   for_each_row<Bits>(p.input, p.grouping, [&](const Crew<>& crew, u64 row, uint4* memory) {
     const KeySpan<Bits> keys{memory, u32(p.input.n)};
     if (!p.grouping.side_by_side) {
-      fetch(crew, Row<Bits>::of(p.input, row), keys, [](u32 i) { return i; });
+      fetch(crew, Row<Bits>::of(p.input, row), keys, true, [](u32 i) { return i; });
       crew.sync();
     }
     const auto mine = keys.convert(crew, p.input.order);

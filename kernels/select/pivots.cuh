@@ -22,29 +22,13 @@ DEVICE int pivot_rank(const Targets& targets, u32 t, u64 n, u32 samples, u32 nan
   return is_high ? share * m + margin : floorf(share * m - margin);
 }
 
-// All threads of the block call it. It calls loaded() once the sample has arrived, and found(target, whether
-// it is the high one, key) in one thread for each pivot. It uses all of the dynamic shared memory.
-template <class Bits, class Loaded, class Give>
-DEVICE void find_pivots(const BracketParams& p, const Row<Bits>& row, u32 targets, Loaded loaded,
-                        Give found) {
+// All threads of the block call it, with the sample at the start of dynamic shared memory. It calls
+// found(target, whether it is the high one, key) in one thread for each pivot.
+template <class Bits, class Give>
+DEVICE void find_pivots(const BracketParams& p, u64 n, u32 targets, Give found) {
   using K = Keys<Bits>;
   using Key = typename K::Key;
-  constexpr u32 IN_FLIGHT = 8;
   const KeySpan<Bits> sample{dynamic_shared, 1u << p.log_samples};
-  for (u32 first = threadIdx.x; first < sample.count; first += IN_FLIGHT * blockDim.x) {
-    u64 addresses[IN_FLIGHT];
-    Bits values[IN_FLIGHT];
-#pragma unroll
-    for (int i = 0; i < IN_FLIGHT; i++)
-      addresses[i] = row.address_of(sample_place(first + i * blockDim.x, p.log_samples, row.n));
-#pragma unroll
-    for (int i = 0; i < IN_FLIGHT; i++) values[i] = __ldcg(global<const Bits>(addresses[i]));
-#pragma unroll
-    for (int i = 0; i < IN_FLIGHT; i++) sample[first + i * blockDim.x] = values[i];
-  }
-  __syncthreads();
-  loaded();
-
   uint4* const scratch = dynamic_shared + blockDim.x * STAGE_BYTES / 32;
   const Crew<> block(blockDim.x, scratch);
   const auto mine = sample.convert(block, p.input.order);
@@ -56,7 +40,7 @@ DEVICE void find_pivots(const BracketParams& p, const Row<Bits>& row, u32 target
             pivot = threadIdx.x >> log_size;
   if (pivot >= 2 * targets) return;
   const Crew<true> crew(1 << log_size, scratch + (pivot << log_size) * STAGE_BYTES / 32);
-  const int rank = pivot_rank(p.targets, pivot / 2, row.n, sample.count, nans, p.sigmas, pivot % 2);
+  const int rank = pivot_rank(p.targets, pivot / 2, n, sample.count, nans, p.sigmas, pivot % 2);
   const Key key = rank < 0                    ? 0
                   : rank >= int(sample.count) ? K::LAST
                                               : find_rank(crew, sample, rank, range).key;

@@ -16,12 +16,17 @@ struct Tile {
   using Mask = std::conditional_t<(VALUES > 32), u64, u32>;
   static constexpr Mask ALL = ~Mask{0} >> 8 * sizeof(Mask) - VALUES;
 
-  uint4 packets[PACKETS];
+  // In shared memory, 32 packets apart.
+  const uint4* packets;
 
   // Which of the thread's values a bit stands for. Pairs of 16-bit values are compared at once, and their
   // bits end up 16 apart.
   static constexpr DEVICE u32 value_at(u32 bit) {
     return K::WIDTH == 16 ? (bit & 32) | (bit & 15) << 1 | (bit >> 4 & 1) : bit;
+  }
+
+  static constexpr DEVICE u32 bit_of(u32 value) {
+    return K::WIDTH == 16 ? (value & 32) | (value >> 1 & 15) | (value & 1) << 4 : value;
   }
 
   // The place of that value within the warp's tile.
@@ -40,9 +45,10 @@ struct Tile {
         const u32 low = range.low == SIGN ? SIGN : K::bits(order, range.low),
                   high = K::bits(order, range.high);
         if constexpr (K::WIDTH == 32) {
+const Words words = all_words();
 #pragma unroll
           for (int i = VALUES - 1; i >= 0; i--) {
-            const float x = __uint_as_float(word(i));
+            const float x = __uint_as_float(words[i]);
             below = __funnelshift_l(__float_as_uint(__fsub_rn(x, __uint_as_float(low))), below, 1);
             above = __funnelshift_l(__float_as_uint(__fsub_rn(__uint_as_float(high), x)), above, 1);
           }
@@ -54,38 +60,60 @@ struct Tile {
         return;
       }
     }
-    Tile keys = *this;
-    K::convert(order, keys.packets);
     // With these, one test finds the keys above the range that are not NaN.
     const Key last = K::is_float(order) ? K::LAST - 1 : K::LAST, beyond = last - lesser(range.high, last);
+    for_each_packet(order, [&](u32 i, const uint4& keys) {
+      u32 under = 0, over = 0;
 #pragma unroll
-    for (int bit = 0; bit < VALUES; bit++) {
-      const Key key = K::lane(keys.packets[value_at(bit) / K::LANES], value_at(bit) % K::LANES);
-      if (key < range.low) below |= Mask{1} << bit;
-      if (last - key < beyond) above |= Mask{1} << bit;
-    }
+      for (int lane = 0; lane < K::LANES; lane++) {
+        if (K::lane(keys, lane) < range.low) under |= 1 << bit_of(lane);
+        if (last - K::lane(keys, lane) < beyond) over |= 1 << bit_of(lane);
+      }
+      below |= Mask{under} << bit_of(i * K::LANES);
+      above |= Mask{over} << bit_of(i * K::LANES);
+    });
   }
 
   DEVICE bool has_nan(const Order& order) const {
     if (!K::is_float(order)) return false;
-    Tile keys = *this;
-    K::convert(order, keys.packets);
     Key greatest = 0;
-#pragma unroll
-    for (int i = 0; i < PACKETS; i++) greatest = greater(greatest, K::greatest(keys.packets[i]));
+    for_each_packet(order, [&](u32, const uint4& keys) { greatest = greater(greatest, K::greatest(keys)); });
     return greatest == K::LAST;
   }
 
  private:
-  DEVICE u32 word(int i) const { return Keys<u32>::lane(packets[i / 4], i % 4); }
+  struct Words {
+    uint4 packets[PACKETS];
+    DEVICE u32 operator[](int i) const { return Keys<u32>::lane(packets[i / 4], i % 4); }
+  };
+
+  DEVICE Words all_words() const {
+    Words words;
+#pragma unroll
+    for (int i = 0; i < PACKETS; i++) words.packets[i] = packets[i * 32];
+    return words;
+  }
+
+  // Calls visit(i, the keys of packet i).
+  template <class Visit>
+  DEVICE void for_each_packet(const Order& order, Visit visit) const {
+#pragma unroll 1
+    for (u32 i = 0; i < PACKETS; i += 2) {
+      uint4 keys[2] = {packets[i * 32], packets[i * 32 + 32]};
+      K::convert(order, keys);
+      visit(i, keys[0]);
+      visit(i + 1, keys[1]);
+    }
+  }
 
   template <class Pair>
   DEVICE void classify_pairs(u32 low, u32 high, Mask& below, Mask& above) const {
     const Pair lows = bit_cast<Pair>(low * 0x10001), highs = bit_cast<Pair>(high * 0x10001);
-    u32 under[2] = {}, over[2] = {};
+    const Words words = all_words();
+u32 under[2] = {}, over[2] = {};
 #pragma unroll
     for (int i = 0; i < 32; i++) {
-      const Pair x = bit_cast<Pair>(word(i));
+      const Pair x = bit_cast<Pair>(words[i]);
       under[i / 16] = under[i / 16] >> 1 | (bit_cast<u32>(__hsub2(x, lows)) & 0x80008000);
       over[i / 16] = over[i / 16] >> 1 | (bit_cast<u32>(__hsub2(highs, x)) & 0x80008000);
     }
@@ -94,36 +122,85 @@ struct Tile {
   }
 };
 
-// Takes tiles first, first + step, and so on. pick(tile, mask of the values that exist, the tile's turn)
-// returns a mask of values. The whole warp then calls take(has one, bits, position) until each lane has had
-// its own. A position counts the values that the warp has passed.
-template <class Bits, class Pick, class Take>
-DEVICE void sweep(const Row<Bits>& row, u32 first, u32 step, Pick pick, Take take) {
+// A row as a warp sweeps it. It starts on a packet's boundary, up to a packet before its first value.
+template <class Bits>
+struct Course {
   using T = Tile<Bits>;
-  uint4* const stage = dynamic_shared + warp_id() * 32 * (STAGE_BYTES / 16);
-  T tile;
-  u64 start = u64{first} * T::WARP_VALUES;
-  const auto load = [&] { row.template load<true>(start / T::K::LANES + lane_id(), 32, tile.packets); };
-  typename T::Mask picked = 0;
-  // A turn's loads are under way while the previous turn's values are taken.
-  for (u32 turn = 0;; turn++) {
-    if (start < row.n) load();
-    while (__any_sync(ALL_LANES, picked != 0)) {
-      const bool live = picked != 0;
-      const u32 place = T::place_of(live ? pop_bit(picked) : 0);
-      take(live, reinterpret_cast<const Bits*>(stage)[place], (turn - 1) * T::WARP_VALUES + place);
-    }
-    if (start >= row.n) return;
-    typename T::Mask exists = T::ALL;
-    if (row.n - start < T::WARP_VALUES) {
+  Row<Bits> row;
+  // The warp takes tiles first, first + step, and so on.
+  u32 first, step;
+
+  DEVICE u32 lead() const { return row.layout ? 0 : row.address % 16 / sizeof(Bits); }
+  DEVICE u64 end() const { return row.n + lead(); }
+  DEVICE u64 start_of(u32 turn) const { return (first + u64{turn} * step) * T::WARP_VALUES; }
+
+  // A position counts the values that the warp has passed.
+  DEVICE u64 index_at(u32 position) const { return start_of(position / T::WARP_VALUES) + position % T::WARP_VALUES - lead(); }
+
+  // Starts to load a tile. The values that do not exist are left as they were.
+  DEVICE void fetch(u64 start, uint4* stage) const {
+    constexpr u32 LANES = T::K::LANES;
+    if (start >= end()) return commit_copies();
+    const u64 from = (row.address & ~u64{15}) + start * sizeof(Bits) + lane_id() * 16;
+    const u32 low = start ? 0 : lead(), high = lesser<u64>(end() - start, T::WARP_VALUES);
+    // The packets that can be copied whole.
+    const u32 whole_low = row.layout ? 0 : low != 0, whole_high = row.layout ? 0 : high / LANES;
 #pragma unroll
-      for (u32 bit = 0; bit < T::VALUES; bit++) {
-        if (T::place_of(bit) >= u32(row.n - start)) exists ^= typename T::Mask{1} << bit;
+    for (u32 i = 0; i < T::PACKETS; i++) {
+      const u32 packet = i * 32 + lane_id();
+      copy_async(stage + packet, from + i * 512, cache_policy(false), (i > 0 || packet >= whole_low) && packet < whole_high);
+    }
+    commit_copies();
+    if (low == 0 && whole_high * LANES == high) return;
+    const auto fetch_value = [&](u32 place) { reinterpret_cast<Bits*>(stage)[place] = row[start + place - lead()]; };
+    if (low && lane_id() >= low && lane_id() < lesser(LANES, high)) fetch_value(lane_id());
+#pragma unroll 1
+    for (u32 place = greater(whole_low, whole_high) * LANES + lane_id(); place < high; place += 32) fetch_value(place);
+  }
+
+  DEVICE typename T::Mask existing(u64 start) const {
+    const u32 low = start ? 0 : lead(), high = lesser<u64>(end() - start, T::WARP_VALUES);
+    typename T::Mask mask = T::ALL;
+    if (low == 0 && high == T::WARP_VALUES) return mask;
+#pragma unroll 2
+    for (u32 bit = 0; bit < T::VALUES; bit++) {
+      if (T::place_of(bit) - low >= high - low) mask ^= typename T::Mask{1} << bit;
+    }
+    return mask;
+  }
+};
+
+constexpr u32 QUEUE_LENGTH = 128;
+
+// pick(tile, mask of the values that exist, the tile's first position) returns a mask of values. The whole warp
+// then calls take(has one, bits, position) until all are taken. The tiles pass through `stages`
+// buffers of dynamic shared memory, so the next ones load meanwhile.
+template <class Bits, class Pick, class Take>
+DEVICE void sweep(const Course<Bits>& course, u32 stages, u16* queue, Pick pick, Take take) {
+  using T = Tile<Bits>;
+  u32 slot = 0;
+#pragma unroll 1
+  for (int turn = -stages; turn < 0 || course.start_of(turn) < course.end(); turn++) {
+    uint4* const stage = dynamic_shared + (slot * blockDim.x + warp_id() * 32) * (STAGE_BYTES / 16);
+    slot = slot + 1 == stages ? 0 : slot + 1;
+    if (turn >= 0) {
+      await_copies(stages - 1);
+      __syncwarp();
+      auto picked = pick(T{stage + lane_id()}, course.existing(course.start_of(turn)), turn * T::WARP_VALUES);
+      // A few picks are queued, so that every lane has one to take. Many keep the lanes busy as they are.
+      const u32 total = warp_sum(count_bits(picked));
+      const bool queued = total <= QUEUE_LENGTH;
+      if (queued && total) {
+        for (u16* to = queue + warp_sum_before(count_bits(picked)); picked; to++) *to = T::place_of(pop_bit(picked));
+        __syncwarp();
       }
+      for (u32 next = lane_id(); queued ? next - lane_id() < total : __any_sync(ALL_LANES, picked != 0); next += 32) {
+        const bool live = queued ? next < total : picked != 0;
+        const u32 place = !live ? 0 : queued ? queue[next] : T::place_of(pop_bit(picked));
+        take(live, reinterpret_cast<const Bits*>(stage)[place], turn * T::WARP_VALUES + place);
+      }
+      __syncwarp();
     }
-    picked = pick(tile, exists, turn);
-#pragma unroll
-    for (int i = 0; i < T::PACKETS; i++) stage[i * 32 + lane_id()] = tile.packets[i];
-    start += u64{step} * T::WARP_VALUES;
+    course.fetch(course.start_of(turn + stages), stage);
   }
 }

@@ -2,19 +2,23 @@
 
 #include "topk/chunks.cuh"
 
-// A warp for each tile.
+// A block takes a span of `turns` tiles for each warp.
 template <class Bits>
 DEVICE void along_rows(const ChunkParams& p) {
   constexpr u32 WARPS = STREAM_THREADS / 32;
   const u32 below = p.depth - 1;
   const Level& level = p.levels[below];
-  for (u64 work = u64{blockIdx.x} * WARPS + warp_id(); work < p.input.rows * p.spans.value;
-       work += u64{gridDim.x} * WARPS) {
-    const auto [number, tile] = divide(work, p.spans);
+  for (u64 work = blockIdx.x; work < p.input.rows * p.spans.value; work += gridDim.x) {
+    const auto [number, span] = divide(work, p.spans);
+    const auto row = level_of(p.levels, below, Row<Bits>::of(p.input, number), number);
     Bits* const out = global<Bits>(level.address + number * level.pitch);
-    best_of_chunks(level_of(p.levels, below, Row<Bits>::of(p.input, number), number),
-                   order_at(p.input, below), level.log_chunk, tile,
-                   [&](u64 chunk, Bits key) { out[chunk] = key; });
+#pragma unroll 1
+    for (u32 turn = 0; turn < p.turns; turn++) {
+      const u64 tile = (span * p.turns + turn) * WARPS + warp_id();
+      if (tile * TILE_PACKETS >= row.packets()) break;
+      best_of_chunks<TILE_PACKETS / 32>(row, order_at(p.input, below), level.log_chunk, tile,
+                                        [&](u64 chunk, Bits key) { out[chunk] = key; });
+    }
   }
 }
 

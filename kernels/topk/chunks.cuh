@@ -9,7 +9,8 @@
 // Level `depth` of a row, where level 0 is the row itself.
 template <class Bits>
 DEVICE Row<Bits> level_of(const Level* levels, u32 depth, Row<Bits> row, u64 number) {
-  for (u32 i = 0; i < depth; i++) {
+  #pragma unroll 1
+for (u32 i = 0; i < depth; i++) {
     row = {levels[i].address + number * levels[i].pitch,
            row.n + (u64{1} << levels[i].log_chunk) - 1 >> levels[i].log_chunk, nullptr};
   }
@@ -19,18 +20,31 @@ DEVICE Row<Bits> level_of(const Level* levels, u32 depth, Row<Bits> row, u64 num
 // Levels above the row hold keys already.
 DEVICE Order order_at(const Input& input, u32 depth) { return depth == 0 ? input.order : Order{}; }
 
-// A warp takes one tile of a row, and calls store(chunk, key) for its chunks, each 1 to TILE_PACKETS packets.
-template <class Bits, class Store>
+// A warp takes a tile of 32 * N packets, and calls store(chunk, key) for its chunks of at most as many.
+template <int N, class Bits, class Store>
 DEVICE void best_of_chunks(const Row<Bits>& row, const Order& order, u32 log_chunk, u64 tile, Store store) {
   using K = Keys<Bits>;
-  constexpr int N = TILE_PACKETS / 32;
-  const u32 log_packets = log_chunk - bit_width(K::LANES - 1), packets = 1 << log_packets;
-  const u64 first = tile * TILE_PACKETS + lane_id();
-  uint4 keys[N];
-  row.template load_keys<false>(order, first, 32, keys);
+const u32 log_packets = log_chunk - bit_width(K::LANES - 1), packets = 1 << log_packets;
+  const u64 first = tile * (32 * N) + lane_id();
   typename K::Key best[N];
+  if (row.is_aligned() && (tile + 1) * (32 * N) <= row.n / K::LANES) {
+    uint4 keys[N];
 #pragma unroll
-  for (int i = 0; i < N; i++) best[i] = K::least(keys[i]);
+    for (int i = 0; i < N; i++) keys[i] = load_packet(row.address + first * 16 + i * 512);
+    K::convert(order, keys);
+#pragma unroll
+    for (int i = 0; i < N; i++) best[i] = K::least(keys[i]);
+  } else {
+    // An unaligned packet takes two loads, so there are registers for fewer.
+#pragma unroll 1
+    for (u32 pair = 0; pair < N; pair += 2) {
+      uint4 keys[2];
+      row.template load_keys<false>(order, first + pair * 32, 32, keys);
+#pragma unroll
+      for (int i = 0; i + 2 < N; i++) best[i] = best[i + 2];
+      best[N - 2] = K::least(keys[0]), best[N - 1] = K::least(keys[1]);
+    }
+  }
   if (packets >= 32) {
     // Lane i ends up with the best of load i, and then of the loads that share its chunk.
     typename K::Key mine = 0;
@@ -43,7 +57,7 @@ DEVICE void best_of_chunks(const Row<Bits>& row, const Order& order, u32 log_chu
     for (int distance = 1; distance < N; distance *= 2) {
       if (packets > 32 * distance) mine = lesser(mine, __shfl_xor_sync(ALL_LANES, mine, distance));
     }
-    const u64 start = tile * TILE_PACKETS + lane_id() * 32;
+    const u64 start = tile * (32 * N) + lane_id() * 32;
     if (lane_id() < N && (lane_id() * 32 & packets - 1) == 0 && start * K::LANES < row.n)
       store(start >> log_packets, mine);
     return;

@@ -1,4 +1,4 @@
-use super::common::Divisor;
+use super::common::{Divisor, SmallDivisor};
 use bytemuck::{Pod, Zeroable};
 
 pub const NORM_THREADS: u32 = 256;
@@ -23,16 +23,18 @@ pub const REAL_F64: u32 = 3;
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Tiling {
     /// Packets of a slice that lie side by side.
-    pub width: Divisor,
+    pub width: SmallDivisor,
     /// Neighbouring lanes that have the same channel.
-    pub run: Divisor,
-    /// Packets from one row of a slice to the next.
-    pub pitch: u64,
+    pub run: SmallDivisor,
+    pub slice_channels: SmallDivisor,
+
     /// Whole packets in a slice.
     pub packets: u64,
+    /// Packets between one row of a slice and the next.
+    pub gap: u32,
     /// Elements after the last whole packet. Only a tensor that is one slice has any.
     pub tail: u32,
-    pub slice_channels: u32,
+
     pub slices: u32,
     pub parts: u32,
     /// The threads of a block that load.
@@ -93,6 +95,11 @@ pub struct NormParams {
     pub position_dims: u32,
     /// Fastest first.
     pub extents: [Divisor; 7],
+    /// `tiling.width` again, for the strided kernels' 64-bit counts.
+    pub wide_width: Divisor,
+    /// For the kernel that writes `relu_bits`.
+    pub inner: Divisor,
+    pub channel_count: Divisor,
     /// Of `input`, `second`, `output`, `grad_residual`, `mask` and `relu_bits`.
     pub strides: [Strides; 6],
 }

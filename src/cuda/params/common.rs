@@ -15,6 +15,24 @@ impl From<u64> for Divisor {
     }
 }
 
+/// A quicker division, for numbers below 2^31.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct SmallDivisor {
+    pub value: u32,
+    pub multiplier: u32,
+    pub shift: u32,
+    pub unused: u32,
+}
+
+impl From<u64> for SmallDivisor {
+    fn from(value: u64) -> Self {
+        let shift = value.next_power_of_two().ilog2();
+        let multiplier = (1u128 << (31 + shift)).div_ceil(value.max(1).into()) as u32;
+        Self { value: value as u32, multiplier, shift, unused: 0 }
+    }
+}
+
 /// What must be done to a value before its bits can be mapped to a key.
 pub const KIND_INTEGER: u32 = 0;
 pub const KIND_ABSOLUTE_INTEGER: u32 = 1;

@@ -74,7 +74,7 @@ pub struct BracketParams {
     pub targets: Targets,
     /// For each team of several blocks: a board, then three histograms.
     pub boards: u64,
-    /// For each team and target: `gather_capacity` keys.
+    /// For each team: its sample, and later `gather_capacity` keys for each target.
     pub gathered: u64,
     /// For each warp: `list_capacity` candidates, and as many positions if indices are wanted.
     pub lists: u64,
@@ -88,6 +88,10 @@ pub struct BracketParams {
     /// With `progress`: 0 clears the boards, and each later launch takes one step.
     pub launch: u32,
     pub prefetch_tiles: u32,
+    /// Staging buffers for each warp.
+    pub stages: u32,
+    /// Keys from one team's `gathered` to the next.
+    pub gather_pitch: u32,
     /// Half the bracket's width, in standard deviations of a sample's rank. Negative makes it miss.
     pub sigmas: f64,
 }

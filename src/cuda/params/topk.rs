@@ -3,7 +3,8 @@ use bytemuck::{Pod, Zeroable};
 
 pub const MOST_LEVELS: usize = 6;
 /// The packets that a warp reads at a time for its chunks' best keys.
-pub const TILE_PACKETS: u32 = 128;
+pub const TILE_PACKETS: u32 = 256;
+pub const LONGEST_CHUNK_PACKETS: u32 = 128;
 pub const STREAM_THREADS: u32 = 256;
 /// The packets that a thread takes at a time when it filters a row.
 pub const FILTER_PACKETS: u32 = 4;
@@ -38,7 +39,9 @@ pub struct ChunkParams {
     pub input: Input,
     /// The kernel writes the last of `depth` levels.
     pub levels: [Level; MOST_LEVELS],
-    pub depth: u64,
+    pub depth: u32,
+    /// The tiles that a warp takes in one piece of work.
+    pub turns: u32,
     /// Pieces of work in a row.
     pub spans: Divisor,
 }

@@ -10,7 +10,7 @@ use bytemuck::Zeroable;
 /// One row in 2,000 misses its bracket. With 8,192 samples, a median's bracket holds 4% of the row.
 const SIGMAS: f64 = 3.5;
 /// The kernel's static shared memory, rounded up.
-const STATIC_BYTES: u32 = 10 << 10;
+const STATIC_BYTES: u32 = 14 << 10;
 
 /// A share of the workspace. Any plan divides what there is, and gives the candidates' lists the rest.
 pub struct Bracket {
@@ -39,11 +39,18 @@ impl Bracket {
         let roomy = gpu.shared_bytes >= 512 * STAGE_BYTES + STATIC_BYTES;
         let threads: u64 = if roomy && input.rows <= sms { 512 } else { 256 };
         let most_blocks = if gpu.cooperative && input.rows <= sms { sms } else { 2 * sms };
+        let per_sm = if threads == 512 { 1 } else { 2 };
+        let stages =
+            (gpu.shared_bytes / per_sm).saturating_sub(STATIC_BYTES) / (threads as u32 * STAGE_BYTES);
+        let stages = stages.clamp(1, knob("STAGES", 2) as u32);
         let tile_bytes = u64::from(if size == 1 { STAGE_BYTES / 2 } else { STAGE_BYTES });
         let board_bytes = u64::from(BOARD_BYTES + 3 * 8 * all_bins);
         let mut parts =
             (most_blocks / input.rows).min((input.n * size).div_ceil(threads * tile_bytes)).max(1);
-        if input.rows * (board_bytes + parts * u64::from(PROGRESS_BYTES)) > self.bytes / 2 {
+        if input.rows
+            * (board_bytes + threads * u64::from(STAGE_BYTES) / 2 + parts * u64::from(PROGRESS_BYTES))
+            > self.bytes / 4 * 3
+        {
             parts = 1;
         }
         // A block counts its values in 32 bits.
@@ -55,16 +62,20 @@ impl Bracket {
         // Half the staging memory holds the sample, and later the gathered keys.
         let room = threads * u64::from(STAGE_BYTES) / 2 / size.max(4);
         let samples = knob("SAMPLES", if input.n < 1 << 22 { 8 * threads } else { room }).min(room);
-        let gather_capacity = (input.n / 512).clamp(64, knob("GATHER", room));
+        let gather_capacity = (input.n / 512).clamp(64, knob("GATHER", room)) / 16 * 16;
+        let gather_pitch =
+            (u64::from(targets.count) * gather_capacity).max(if parts > 1 { samples } else { 0 });
         let mut arena = Arena { next: self.start };
         let mut p = BracketParams {
             input,
             targets,
             boards: if parts > 1 { arena.take(teams * board_bytes) } else { 0 },
             progress: if stepwise { arena.take(blocks * u64::from(PROGRESS_BYTES)) } else { 0 },
-            gathered: arena.take(teams * u64::from(targets.count) * gather_capacity * size),
+            gathered: arena.take(teams * gather_pitch * size),
+            gather_pitch: gather_pitch as u32,
             gather_capacity: gather_capacity as u32,
             parts: parts as u32,
+            stages,
             log_samples: samples.ilog2(),
             // A third of L2, which DRAM fills in about the time that the pivots take.
             prefetch_tiles: knob("PREFETCH", gpu.l2_bytes / 3 / (blocks * threads * tile_bytes)).min(32)
@@ -84,7 +95,7 @@ impl Bracket {
         let launches = if stepwise { 4 + (8 * size as u32).div_ceil(bins.ilog2()) } else { 1 };
         let launch = |launch| {
             Launch::new(kernel, blocks, threads as u32, &BracketParams { launch, ..p })
-                .shared(threads as u32 * STAGE_BYTES)
+                .shared(stages * threads as u32 * STAGE_BYTES)
                 .cooperative(parts > 1 && !stepwise)
         };
         (0..launches).map(launch).collect()

@@ -31,7 +31,7 @@ enum Strategy {
 fn chunked(problem: &TopK, gpu: &Gpu) -> Option<Strategy> {
     let TopK { rows, k, .. } = problem;
     let n = rows.n();
-    let longest = u64::from(TILE_PACKETS) * 16 / rows.dtype.size();
+    let longest = u64::from(LONGEST_CHUNK_PACKETS) * 16 / rows.dtype.size();
     // Chunks are numbered in 32 bits.
     let shortest = SHORTEST_CHUNK.max(n >> 31).next_power_of_two();
     (1..=MOST_LEVELS as u32).find_map(|depth| {
@@ -137,15 +137,17 @@ fn write_level(problem: &TopK, choose: &ChooseParams, depth: u64) -> Launch {
     let length = |depth: u64| {
         levels[..depth as usize].iter().fold(input.n, |n, level| n.div_ceil(1 << level.log_chunk))
     };
-    let (variant, spans, threads) = if depth == 1 && rows::lie_side_by_side(&problem.rows) {
-        ("across_", input.rows, input.rows * length(1))
+    let turns = knob("TURNS", 1);
+    let (variant, spans, blocks) = if depth == 1 && rows::lie_side_by_side(&problem.rows) {
+        ("across_", input.rows, (input.rows * length(1)).div_ceil(STREAM_THREADS.into()))
     } else {
-        let tiles = (length(depth - 1) * problem.rows.dtype.size()).div_ceil(u64::from(TILE_PACKETS) * 16);
-        ("along_", tiles, input.rows * tiles * 32)
+        let span_bytes = turns * u64::from(TILE_PACKETS * 16 * STREAM_THREADS / 32);
+        let spans = (length(depth - 1) * problem.rows.dtype.size()).div_ceil(span_bytes);
+        ("along_", spans, input.rows * spans)
     };
     let kernel = kernels::TOPK_CHUNKS.variant(&[variant, rows::width(problem.rows.dtype)]);
-    let p = ChunkParams { input, levels, depth, spans: spans.into() };
-    Launch::new(kernel, threads.div_ceil(u64::from(STREAM_THREADS) * knob("SPANS", 1)), STREAM_THREADS, &p)
+    let p = ChunkParams { input, levels, depth: depth as u32, turns: turns as u32, spans: spans.into() };
+    Launch::new(kernel, blocks, STREAM_THREADS, &p)
 }
 
 struct Filter {

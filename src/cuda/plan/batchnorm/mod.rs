@@ -28,7 +28,7 @@ impl Workspace {
         let slots_per_channel = useful.min(affordable / channels);
         Self {
             record: arena.take(8 + 16 * channels),
-            slots: arena.take(slots_per_channel * channels * u64::from(SLOT_BYTES)),
+            slots: arena.take((useful * channels).min(affordable) * u64::from(SLOT_BYTES)),
             slots_per_channel,
         }
     }
@@ -76,7 +76,7 @@ fn parameters(problem: &BatchNorm, backward: bool, workspace: &Workspace) -> Nor
         relu: problem.relu.into(),
         cumulative: cumulative.into(),
         advances: (problem.batches_tracked != 0 && !cumulative).into(),
-        tune: knob("BN_TUNE", 1) as u32,
+
         position_dims: problem.ndim as u32 - 1,
         ..Zeroable::zeroed()
     };
@@ -155,7 +155,7 @@ impl Planner<'_> {
         if knob("SHOW", 0) == 1 {
             eprintln!(
                 "sc {} slices {} teams {teams} parts {} groups {}",
-                tiling.slice_channels, tiling.slices, tiling.parts, tiling.groups
+                tiling.slice_channels.value, tiling.slices, tiling.parts, tiling.groups
             );
         }
         let ring_groups = ring.min(tiling.groups);
@@ -191,6 +191,7 @@ impl Planner<'_> {
         let direction = if self.backward { "backward_" } else { "forward_" };
         let variant = [direction, real_type(problem.dtype).1, if dense.is_some() { "" } else { "_strided" }];
         let tiling = dense.unwrap_or_else(|| tiling::strided(problem));
+        self.p.wide_width = u64::from(tiling.width.value).into();
         let (slices, groups) = (u64::from(tiling.slices), tiling.all_groups(PASS_PACKETS));
         if sums {
             match problem.stage {
@@ -213,12 +214,14 @@ impl Planner<'_> {
             return;
         }
         // Short blocks keep DRAM's reads and writes close together. Two groups repay the coefficients.
-        let parts = groups.div_ceil(knob("BN_APPLY", 2)).min(super::MAX_BLOCKS / slices);
+        let parts = groups.div_ceil(knob("BN_APPLY", 1)).min(super::MAX_BLOCKS / slices);
         self.p.tiling = tiling.split(parts, PASS_PACKETS);
+        let plain = dense.is_some() && !self.backward && !problem.relu && p.second == 0;
+        let variant = if plain { ["plain_", variant[1], ""] } else { variant };
         self.push(&kernels::BATCHNORM_APPLY, &variant, slices * u64::from(self.p.tiling.parts));
         if dense.is_none() && !self.backward && p.relu_bits != 0 {
-            let (run, width) = (problem.inner().into(), problem.channels.into());
-            self.p.tiling = Tiling { run, width, packets: problem.positions() * problem.channels, ..tiling };
+            (self.p.inner, self.p.channel_count) = (problem.inner().into(), problem.channels.into());
+            self.p.tiling.packets = problem.positions() * problem.channels;
             let blocks = problem.relu_bits_size().div_ceil(NORM_THREADS.into());
             self.push(&kernels::BATCHNORM_BITS, &[real_type(problem.dtype).1], blocks);
         }
@@ -227,7 +230,7 @@ impl Planner<'_> {
     /// Merges `entries` slots or records for each channel.
     fn conclude(&mut self, entries: u64) {
         let each = (u64::from(NORM_THREADS) / entries.max(1).next_power_of_two()).max(1);
-        self.p.tiling.slice_channels = each as u32;
+        self.p.tiling.slice_channels = each.into();
         self.p.tiling.parts = entries as u32;
         let variant = match (self.backward, self.problem.dtype) {
             (false, _) => "forward",

@@ -42,10 +42,10 @@ fn tiling(
     Tiling {
         width: width.into(),
         run: if single { 1 } else { run }.into(),
-        pitch,
+        gap: (pitch - width) as u32,
         packets,
         tail: 0,
-        slice_channels: slice_channels as u32,
+        slice_channels: slice_channels.into(),
         slices: problem.channels.div_ceil(slice_channels) as u32,
         parts: 1,
         loaders: if single { THREADS } else { THREADS / width * width } as u32,
@@ -57,7 +57,7 @@ fn tiling(
 pub fn strided(problem: &BatchNorm) -> Tiling {
     let even = |most: u64| problem.channels.div_ceil(problem.channels.div_ceil(most));
     let width = if problem.inner() == 1 { even(THREADS / 2) } else { 1 };
-    tiling(problem, width, width, 0, problem.positions() * width, 1)
+    tiling(problem, width, width, width, problem.positions() * width, 1)
 }
 
 /// A problem whose tensors can all be read in the same 16-byte packets.
@@ -77,13 +77,9 @@ impl<'a> Dense<'a> {
             .all(|tensor| tensor.address % 16 == 0);
         let (lanes, inner) = (16 / problem.dtype.size(), problem.inner());
         // The kernels count packets in 32 bits, with room to run past the end.
-        let countable = problem.positions() * problem.channels / lanes < 1 << 31;
-        (aligned && countable && problem.is_dense() && !problem.mask.is_present()).then(|| Self {
-            problem,
-            lanes,
-            inner,
-            step: lanes / gcd(inner, lanes),
-        })
+        let countable = problem.positions() * problem.channels / lanes < (1 << 31) - (1 << 27);
+        (aligned && countable && problem.positions() > 0 && problem.is_dense() && !problem.mask.is_present())
+            .then(|| Self { problem, lanes, inner, step: lanes / gcd(inner, lanes) })
     }
 
     /// Slices of `channels`, if a block's threads cover a row of one and its scratch holds their coefficients.
@@ -102,7 +98,8 @@ impl<'a> Dense<'a> {
         } else {
             return None;
         };
-        (tiling.loaders > 0 && u64::from(tiling.slice_channels) <= THREADS * lanes / 2).then_some(tiling)
+        (tiling.loaders > 0 && u64::from(tiling.slice_channels.value) <= THREADS * lanes / 2)
+            .then_some(tiling)
     }
 
     /// Slices as even as they can be, at most `width` packets wide unless the narrowest is wider.
@@ -169,8 +166,8 @@ impl Chip {
             f64::from(tiling.groups) * packet_bytes * f64::from(GROUP_PACKETS + self.streams * self.items);
         let again = f64::from(tiling.groups.saturating_sub(self.held_groups)) * group_bytes;
         // A narrow slice wastes DRAM bursts, and an uneven one parts of sectors too.
-        let row_bytes = tiling.width.value as f64 * 16.0;
-        let whole_sectors = (tiling.width.value | tiling.pitch).is_multiple_of(2);
+        let row_bytes = f64::from(tiling.width.value) * 16.0;
+        let whole_sectors = (tiling.width.value | tiling.gap).is_multiple_of(2);
         let waste = if tiling.slices == 1 {
             1.0
         } else {
@@ -178,7 +175,7 @@ impl Chip {
         };
         let hops = match tiling.parts {
             1 => 0.0,
-            parts if parts * tiling.slice_channels <= 2 * NORM_THREADS => 1.0,
+            parts if parts * tiling.slice_channels.value <= 2 * NORM_THREADS => 1.0,
             _ => 2.0,
         };
         let round = |teams: u64| {
