@@ -5,12 +5,13 @@ gradients. Whatever traces, transforms or subclasses gets the registered operato
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch._compile import _disable_dynamo
 from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import Function, forward_ad
+from torch.autograd import forward_ad
+from torch.autograd.function import Function, _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
 
 AnyFunction = Callable[..., Any]
@@ -82,9 +83,10 @@ def _functions(
     def apply_of(forward: AnyFunction) -> Any:
         methods: dict[str, AnyFunction] = {"forward": forward, "backward": gradients, "jvp": tangents}
         name = op._schema.name.title().replace("::", "").replace("_", "")
-        function: Any = type(name, (Function,), {key: staticmethod(m) for key, m in methods.items()})
-        # Function.apply only adds a way around the dispatcher for torch.func, at twice the cost.
-        return super(Function, function).apply
+        # Function adds to its base a key for compiled autograd, and a costly way around the dispatcher.
+        methods["_compiled_autograd_key"] = Function._compiled_autograd_key
+        attributes = {key: staticmethod(method) for key, method in methods.items()}
+        return cast(Any, type(name, (_SingleLevelFunction,), attributes)).apply
 
     return apply_of(plain_forward), apply_of(dispatched_forward)
 
