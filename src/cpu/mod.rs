@@ -5,6 +5,7 @@
 
 mod batchnorm;
 mod number;
+mod pages;
 mod scratch;
 mod select;
 mod strided;

@@ -65,8 +65,16 @@ pub unsafe fn scatter<T: Copy>(base: *mut T, dims: &Dims, start: usize, dense: &
     }
 }
 
+pub const CACHE_LINE: usize = 64;
 /// How many bytes ahead a stream prefetches: memory's latency at one core's rate. Hardware stops at each page.
 pub const AHEAD: usize = 2048;
+
+/// [`prefetch`] for `len` items.
+#[inline(always)]
+pub fn prefetch_all<T>(first: *const T, len: usize) {
+    (0..(len * size_of::<T>()).div_ceil(CACHE_LINE))
+        .for_each(|line| prefetch(first.wrapping_byte_add(line * CACHE_LINE)));
+}
 
 /// Hints that the cache line at any address will be read soon.
 #[inline(always)]

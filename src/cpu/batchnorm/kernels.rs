@@ -1,9 +1,12 @@
 //! Batchnorm's loops, compiled for each SIMD level. None fuses a multiply and an add, so all levels agree.
 
 use super::element::{Element, LANES, Real, Vector};
-use crate::cpu::strided::{AHEAD, prefetch};
+use crate::cpu::strided::{AHEAD, prefetch, prefetch_all};
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f64x8};
+
+/// The rows that are summed in registers. More would crowd one cache set when rows are a power of two apart.
+pub const DEPTH: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Pass {
@@ -116,46 +119,59 @@ impl<T: Element, S: Simd, const FUSED: bool> Kernel<T, S, FUSED> {
 
     #[inline(always)]
     unsafe fn sum<const GRADIENT: bool>(&self) {
-        let Block { rows, width, input, second, tables, sums, .. } = self.block;
-        // Rows go down together, so the stream that follows them starts that many rows further on.
-        let ahead = (rows * input.pitch.min(width) * size_of::<T>()).max(AHEAD) / size_of::<T>();
-        let ahead = if input.pitch > width { rows * input.pitch } else { ahead };
-        for column in (0..width / LANES).map(|vector| vector * LANES) {
-            // SAFETY: the tables and the planes have a vector at each such place.
-            unsafe {
-                let totals = [sums[0].add(column).cast::<[f64; LANES]>(), sums[1].add(column).cast()];
-                let mut first = f64x8::load_array(self.simd, *totals[0]);
-                let mut products = f64x8::load_array(self.simd, *totals[1]);
-                let centre = self.table(tables.centre, column);
-                let wide_centre = T::Real::widen::<S>(centre);
-                for place in (0..rows).map(|row| (row, column)) {
-                    prefetch(input.at::<T>(place.0, column + ahead));
-                    let mut x = self.load(input, place);
-                    if let Some(valid) = self.valid(place) {
-                        x = valid.select(x, centre);
-                    }
-                    let centred = T::Real::widen::<S>(x) - wide_centre;
-                    let mut factor = centred;
-                    if GRADIENT {
-                        prefetch(second.at::<T>(place.0, column + ahead));
-                        factor = T::Real::widen::<S>(self.gradient(x, place));
-                    }
-                    first += factor;
-                    products += factor * centred;
+        let Block { rows, width, input, second, .. } = self.block;
+        // Going down the columns confuses the hardware, so later rows are prefetched in the order of memory.
+        let ahead = self.rows_ahead().max(DEPTH);
+        for top in (0..rows).step_by(DEPTH) {
+            let mut next = (top + ahead, 0);
+            for column in (0..width / LANES).map(|vector| vector * LANES) {
+                prefetch_all(input.at::<T>(next.0, next.1), DEPTH * LANES);
+                if GRADIENT {
+                    prefetch_all(second.at::<T>(next.0, next.1), DEPTH * LANES);
                 }
-                (*totals[0], *totals[1]) = (first.to_array(), products.to_array());
+                next.1 += DEPTH * LANES;
+                if next.1 >= width {
+                    next = (next.0 + 1, next.1 - width);
+                }
+                // SAFETY: rows of the block, and a column that starts a vector.
+                unsafe { self.sum_down::<GRADIENT>(top..rows.min(top + DEPTH), column) };
             }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn sum_down<const GRADIENT: bool>(&self, rows: std::ops::Range<usize>, column: usize) {
+        let Block { input, tables, sums, .. } = self.block;
+        // SAFETY: the tables and the planes have a vector at each of the caller's places.
+        unsafe {
+            let totals = [sums[0].add(column).cast::<[f64; LANES]>(), sums[1].add(column).cast()];
+            let mut first = f64x8::load_array(self.simd, *totals[0]);
+            let mut products = f64x8::load_array(self.simd, *totals[1]);
+            let centre = self.table(tables.centre, column);
+            let wide_centre = T::Real::widen::<S>(centre);
+            for place in rows.map(|row| (row, column)) {
+                let mut x = self.load(input, place);
+                if let Some(valid) = self.valid(place) {
+                    x = valid.select(x, centre);
+                }
+                let centred = T::Real::widen::<S>(x) - wide_centre;
+                let factor = if GRADIENT { T::Real::widen::<S>(self.gradient(x, place)) } else { centred };
+                first += factor;
+                products += factor * centred;
+            }
+            (*totals[0], *totals[1]) = (first.to_array(), products.to_array());
         }
     }
 
     #[inline(always)]
     unsafe fn normalise(&self) {
         let Block { rows, width, input, second, output, bits, relu, .. } = self.block;
+        let ahead = self.rows_ahead();
         for row in 0..rows {
             for place in (0..width / LANES).map(|vector| (row, vector * LANES)) {
                 // SAFETY: the tables and the planes have a vector at each such place.
                 unsafe {
-                    prefetch(input.at::<T>(row, place.1).wrapping_byte_add(AHEAD));
+                    prefetch(input.at::<T>(row + ahead, place.1));
                     let mut y = self.affine(self.load(input, place), place.1);
                     if FUSED && second.is_present() {
                         y += self.load(second, place);
@@ -179,12 +195,13 @@ impl<T: Element, S: Simd, const FUSED: bool> Kernel<T, S, FUSED> {
     #[inline(always)]
     unsafe fn gradients(&self) {
         let Block { rows, width, input, second, output, grad_residual, tables, training, .. } = self.block;
+        let ahead = self.rows_ahead();
         for row in 0..rows {
             for place @ (_, column) in (0..width / LANES).map(|vector| (row, vector * LANES)) {
                 // SAFETY: the tables and the planes have a vector at each such place.
                 unsafe {
-                    prefetch(input.at::<T>(row, column).wrapping_byte_add(AHEAD));
-                    prefetch(second.at::<T>(row, column).wrapping_byte_add(AHEAD));
+                    prefetch(input.at::<T>(row + ahead, column));
+                    prefetch(second.at::<T>(row + ahead, column));
                     let x = self.load(input, place);
                     let g = self.gradient(x, place);
                     let mut dx = g;
@@ -277,6 +294,11 @@ impl<T: Element, S: Simd, const FUSED: bool> Kernel<T, S, FUSED> {
     unsafe fn table(&self, table: *const T::Real, column: usize) -> Vector<T, S> {
         // SAFETY: the caller's column starts a vector.
         Vector::<T, S>::load_array(self.simd, unsafe { *table.add(column).cast() })
+    }
+
+    #[inline(always)]
+    fn rows_ahead(&self) -> usize {
+        AHEAD.div_ceil(self.block.width * size_of::<T>())
     }
 
     #[inline(always)]

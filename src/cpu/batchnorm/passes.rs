@@ -79,6 +79,8 @@ pub unsafe fn run<T: Element>(
     };
     let tiling = &sweep.tiling;
     if !summing {
+        // The outputs.
+        sweep.tensors[2..].iter().try_for_each(|view| view.populate::<T>(cpu))?;
         // SAFETY: passed on from the caller. Tiles do not overlap.
         cpu.each(tiling.tiles(), &mut Scratch::default(), |scratch, tile| unsafe {
             sweep.tile(scratch, &tile)
@@ -118,8 +120,13 @@ impl<T: Element> Sweep<'_, T> {
             scratch.columns = tile.columns.clone();
             for (channel, run) in self.tiling.runs(tile, self.channels.len()) {
                 let Coefficients { centre, scale, shift, offset, slope } = self.channels[channel];
-                for (table, value) in [centre, scale, shift, offset, slope].into_iter().enumerate() {
-                    tables[table * width..][run.clone()].fill(value);
+                let values = [centre, scale, shift, offset, slope];
+                for (table, value) in values.into_iter().enumerate() {
+                    // A run of one column is common, and much quicker without the loop.
+                    match &mut tables[table * width..][run.clone()] {
+                        [only] => *only = value,
+                        run => run.fill(value),
+                    }
                 }
             }
         }

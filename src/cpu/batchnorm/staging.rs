@@ -3,7 +3,7 @@
 use super::element::LANES;
 use super::kernels::Plane;
 use super::tiling::Span;
-use crate::cpu::{number, scratch, strided};
+use crate::cpu::{Cpu, number, pages, scratch, strided};
 use crate::error::Result;
 use crate::problem::{BatchNorm, Dim, Dims, Tensor};
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
@@ -22,6 +22,14 @@ impl View {
         }
         let dims = problem.extents[..problem.ndim].iter().zip(tensor.strides);
         Self { address: tensor.address, dims: dims.map(|(&extent, stride)| Dim { extent, stride }).collect() }
+    }
+
+    /// Gets the pages of a dense tensor ready, if all of it is about to be written.
+    pub fn populate<T>(&self, cpu: Cpu) -> Result<()> {
+        if self.address == 0 || !self.dims.is_contiguous() {
+            return Ok(());
+        }
+        pages::populate(cpu, self.address..self.address + self.dims.count() as usize * size_of::<T>())
     }
 
     /// The span where it is, if it is absent or its rows are dense, whole vectors and evenly spaced.

@@ -5,18 +5,21 @@
 //! spans many channels. Where they are long it stays in one, and each run is folded into a narrow block.
 
 use super::element::LANES;
+use super::kernels::DEPTH;
 use crate::cpu::threads::pieces;
 use crate::problem::BatchNorm;
 use std::ops::Range;
 
 /// The most columns in a block, so that its tables stay in the L1 cache.
 pub const WIDEST: usize = 1024;
-/// Short rows are joined until they are this wide, so that a block is worth a call.
-const NARROWEST: usize = 256;
+/// Short rows are joined until they are this wide, so that the loop along a row is worth starting.
+const NARROWEST: usize = 64;
 /// The columns of a folded run: enough independent sums to hide the latency of an addition.
 const FOLDED: usize = 64;
-/// The rows of a block. The sums stay in registers for that long, and the caches follow that many streams.
-const DEPTH: usize = 8;
+/// Each column of a tile costs as much as some tens of elements. So a wide tile is as deep as one of this width.
+const CHEAP_COLUMNS: usize = 256;
+/// The most elements in a block, so that any copies of it stay in the L2 cache.
+const BLOCK: usize = 8 * WIDEST;
 
 pub struct Tiling {
     elements: usize,
@@ -63,7 +66,8 @@ impl Tiling {
             let pitch = aligned * NARROWEST.div_ceil(aligned);
             (pitch, pitch.div_ceil(pitch.div_ceil(WIDEST)).next_multiple_of(LANES))
         };
-        Self { elements, inner, pitch, strip, band: size.div_ceil(strip).next_multiple_of(DEPTH), folded }
+        let band = size.div_ceil(strip).max(if folded { 1 } else { least / CHEAP_COLUMNS });
+        Self { elements, inner, pitch, strip, band: band.next_multiple_of(DEPTH), folded }
     }
 
     pub fn tiles(&self) -> impl ExactSizeIterator<Item = Tile> + Send {
@@ -123,7 +127,7 @@ impl Tiling {
                 let head = if aligned { (start.next_multiple_of(LANES) - start).min(width) } else { 0 };
                 let lines = (width - head) / FOLDED;
                 block(start, 1, FOLDED, head)?;
-                for lines in pieces(0..lines, DEPTH * WIDEST / FOLDED) {
+                for lines in pieces(0..lines, BLOCK / FOLDED) {
                     block(start + head + lines.start * FOLDED, lines.len(), FOLDED, FOLDED)?;
                 }
                 block(start + head + lines * FOLDED, 1, FOLDED, (width - head) % FOLDED)?;
@@ -131,7 +135,7 @@ impl Tiling {
             return Ok(());
         }
         let full = tile.rows.end.min(self.elements / pitch);
-        for rows in pieces(tile.rows.start..full, DEPTH) {
+        for rows in pieces(tile.rows.start..full, BLOCK / self.strip / DEPTH * DEPTH) {
             block(start_of(rows.start), rows.len(), pitch, width)?;
         }
         if full < tile.rows.end {

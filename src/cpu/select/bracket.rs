@@ -145,9 +145,7 @@ impl<K: Key> Worker<K> {
         if ends[count - 1] == len - 1 {
             keys[count - 1] = K::MAX;
         }
-        scratch::reserve(brackets, count / 2)?;
-        brackets.extend_from_slice(keys[..count].as_chunks().0);
-        Ok(())
+        scratch::extend(brackets, keys[..count].as_chunks().0)
     }
 
     /// Fills in the answer from each bracket's tallies. Returns whether the brackets held every rank.
@@ -210,8 +208,7 @@ impl<K: Key> Tally<K> {
 
     fn record(&mut self, counts: Counts, sifted: &[K], start: Option<usize>) -> Result<()> {
         self.total = self.total.plus(counts);
-        scratch::reserve(&mut self.between, counts.between)?;
-        self.between.extend_from_slice(&sifted[..counts.between]);
+        scratch::extend(&mut self.between, &sifted[..counts.between])?;
         start.map_or(Ok(()), |start| scratch::push(&mut self.blocks, (start, counts)))
     }
 

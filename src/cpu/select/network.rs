@@ -4,6 +4,7 @@ use super::kernels::{self, LINE_BYTES};
 use super::key::Key;
 use super::median::Results;
 use super::quick::Query;
+use super::target::Position;
 use crate::cpu::threads::pieces;
 use crate::cpu::{Cpu, number, scratch, strided};
 use crate::error::Result;
@@ -21,8 +22,11 @@ pub unsafe fn run<K: Key>(cpu: Cpu, rows: &Rows, query: &Query<K>, results: &Res
         let (raw, rest) = scratch::take(buffer, (2 * n + 1) * line)?.split_at_mut(n * line);
         let (sorted, wanted) = rest.split_at_mut(n * line);
         for tile in pieces(task, line) {
+            let next = (tile.end < count).then(|| strided::dense_offset(&rows.kept, tile.end, 2)).flatten();
             for (&offset, raw) in offsets.iter().zip(raw.chunks_exact_mut(line)) {
                 let base = number::at::<K>(rows.address, offset);
+                // There are more streams here than hardware follows.
+                next.inspect(|&next| strided::prefetch_all(base.wrapping_offset(next), line));
                 // SAFETY: one element of each of the tile's rows.
                 unsafe { strided::gather(base, &rows.kept, tile.start, &mut raw[..tile.len()]) };
             }
@@ -37,8 +41,12 @@ pub unsafe fn run<K: Key>(cpu: Cpu, rows: &Rows, query: &Query<K>, results: &Res
                 }
             };
             if results.has_indices() {
-                for (lane, wanted) in wanted[..tile.len()].iter_mut().enumerate() {
-                    *wanted = results.key(members(lane), key_of(lane));
+                if greatest == 0 {
+                    wanted.copy_from_slice(&sorted[Position::new(query.target, 0, n).low * line..][..line]);
+                } else {
+                    for (lane, wanted) in wanted.iter_mut().enumerate() {
+                        *wanted = results.key(members(lane), key_of(lane));
+                    }
                 }
                 kernels::find_lines(cpu.level, query.order, raw, wanted);
                 for (lane, row) in tile.enumerate() {

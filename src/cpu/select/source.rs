@@ -5,6 +5,7 @@
 
 use super::kernels;
 use super::key::Key;
+use crate::cpu::strided::CACHE_LINE;
 use crate::cpu::threads::pieces;
 use crate::cpu::{Cpu, number, scratch, strided};
 use crate::error::Result;
@@ -19,7 +20,6 @@ const BLOCK_BYTES: usize = 16 << 10;
 const STRIP_BYTES: usize = 256;
 /// A tile, unless it must hold whole rows. It stays in the L2 cache.
 const TILE_BYTES: usize = 128 << 10;
-const CACHE_LINE: usize = 64;
 
 /// Rows that are readable for `'a`.
 pub struct Source<'a, K> {

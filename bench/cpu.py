@@ -1,0 +1,135 @@
+"""The CPU back end against its bars: `python -m bench.cpu [--only REGEX] [--threads N] [--seconds S]`."""
+
+import argparse
+import dataclasses
+import math
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+import ferrostat.numpy
+import numpy as np
+import torch
+
+from bench.batchnorm import BatchNorm
+from bench.selection import CupyStack, Select, TopK
+from bench.trial import Calls, Setup, Trial, bf16
+from bench.workloads import WORKLOADS
+
+Workload = TopK | Select | CupyStack | BatchNorm
+
+# Larger workloads lose rows until they have about this many elements. That is still far more than a cache holds.
+MOST_ELEMENTS = 40_000_000
+# The rows that a bar names keep its size.
+SHAPES = {"topk/headline": (128, 2_000_000)}
+# What a row is held against, and the greatest ratio that passes. Any other must match the best of its peers.
+BARS = {"topk/headline": ("torch.amax", 1.3), "median/headline-5000": ("np.partition", 1 / 3)}
+# Sorted and constant input is also held against random input of the same shape.
+FILL_BAR = 2.0
+
+
+def scaled(name: str, workload: Workload) -> Workload:
+    """The workload with fewer rows, or with a shorter one if it has only one."""
+    shape = list(SHAPES.get(name, workload.shape))
+    fixed = getattr(workload, "dim", 0) if isinstance(workload, TopK | Select) else 1
+    if isinstance(workload, CupyStack):
+        fixed = 0
+    free = [i for i, extent in enumerate(shape) if extent > 2 and (fixed is None or i != fixed % len(shape))]
+    if free and name not in SHAPES and math.prod(shape) > MOST_ELEMENTS:
+        shape[free[0]] = max(2, shape[free[0]] * MOST_ELEMENTS // math.prod(shape))
+    return dataclasses.replace(workload, shape=tuple(shape))
+
+
+def numpy_peers(workload: Workload, x: torch.Tensor) -> Calls:
+    """NumPy's quickest way to the values. It is let off sorting them, and off a median's index."""
+    if isinstance(workload, BatchNorm | CupyStack) or x.dtype == bf16:
+        return {}
+    a, axis = x.numpy(), workload.dim
+    n = a.size if axis is None else a.shape[axis]
+    if isinstance(workload, TopK):
+        rank = n - workload.k if workload.largest else workload.k - 1
+        return {"np.argpartition": lambda: np.argpartition(a, rank, axis)}
+    if workload.op == "quantile":
+        return {"np.quantile": lambda: np.quantile(a, workload.argument, axis)}
+    if workload.op == "nanmedian":
+        return {"np.nanmedian": lambda: np.nanmedian(a, axis)}
+    rank = workload.argument - 1 if isinstance(workload.argument, int) else (n - 1) // 2
+    return {"np.partition": lambda: np.partition(a, rank, axis)}
+
+
+def trial_of(workload: Workload) -> Trial:
+    if not isinstance(workload, CupyStack):
+        trial = workload.trial(Setup(device="cpu"))
+        trial.peers |= numpy_peers(workload, trial.input)
+        return trial
+    x = torch.randn(workload.shape).mul_(300).add_(5000)
+    frames = x.numpy().astype(np.uint16)
+    expected = np.median(frames, axis=0)
+    return Trial(
+        x,
+        lambda: ferrostat.numpy.median(frames, axis=0),
+        {"np.median": lambda: np.median(frames, axis=0)},
+        lambda result: np.array_equal(result, expected),
+        frames.nbytes,
+        expected.nbytes,
+    )
+
+
+def least_ms(calls: Calls, seconds: float) -> dict[str, float]:
+    """Each call's least time. They take turns, so that a busy spell does not fall on one alone."""
+    least = dict.fromkeys(calls, math.inf)
+    for _ in range(3):
+        for name, call in calls.items():
+            # PyTorch's idle threads spin for some milliseconds, on the cores that the next call needs.
+            time.sleep(0.02)
+            deadline = time.perf_counter() + seconds / 3
+            while (start := time.perf_counter()) < deadline:
+                call()
+                least[name] = min(least[name], (time.perf_counter() - start) * 1e3)
+    return least
+
+
+def comparisons(name: str, workload: Workload, seconds: float) -> Iterator[tuple[float, str, float, float]]:
+    """For each of a workload's bars: our time, the other call, its time, and the greatest ratio that passes."""
+    trial = trial_of(workload)
+    result = trial.ours()
+    if not (trial.agrees(result) and trial.keeps_contract(result)):
+        sys.exit(f"{name}: wrong result")
+    extra: dict[str, Callable[[], object]] = {"ours": trial.ours}
+    if name == "topk/headline":
+        extra["torch.amax"] = lambda: trial.input.amax(-1)
+    if isinstance(workload, TopK | Select) and workload.fill in ("ascending", "constant"):
+        extra["random input"] = trial_of(dataclasses.replace(workload, fill="normal")).ours
+    times = least_ms(extra | trial.peers, seconds)
+    bars = [BARS.get(name, (min(trial.peers, key=times.__getitem__), 1.0))]
+    bars += [("random input", FILL_BAR)] if "random input" in times else []
+    for other, bar in bars:
+        yield times["ours"], other, times[other], bar
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="the workloads whose names match this")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--seconds", type=float, default=1.0, help="how long to time each call")
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    ferrostat.numpy.set_num_threads(options.threads)
+    torch.manual_seed(0)
+    print(f"{options.threads} threads, PyTorch {torch.__version__}, NumPy {np.__version__}\n")
+    print("| workload | shape | ms | against | its ms | ratio | bar |\n" + "| --- " * 7 + "|")
+    missed = 0
+    for name in filter(re.compile(options.only).search, WORKLOADS):
+        workload = scaled(name, WORKLOADS[name])
+        shape = " x ".join(f"{extent:,}" for extent in workload.shape)
+        for ours, other, theirs, bar in comparisons(name, workload, options.seconds):
+            miss = ours > bar * theirs
+            missed += miss
+            verdict = f"{ours / theirs:.2f} | {bar:.2g}{', missed' if miss else ''}"
+            print(f"| {name} | {shape} | {ours:.3g} | {other} | {theirs:.4g} | {verdict} |", flush=True)
+    sys.exit(f"\n{missed} missed" if missed else 0)
+
+
+if __name__ == "__main__":
+    main()
