@@ -40,8 +40,8 @@ struct Cpu {
 struct Tuning {
     /// The fewest elements that are worth a thread.
     grain: usize,
-    /// The longest row for a sorting network.
-    network_row: usize,
+    /// The longest row that is worked on in one lane of a vector.
+    lane_row: usize,
     /// The longest row that is selected from as a whole, without a bracket.
     cached_row: usize,
     /// How far a bracket reaches to each side, in standard deviations of a rank in the sample.
@@ -53,8 +53,8 @@ struct Tuning {
 const TUNING: Tuning = Tuning {
     // About 20 us of reading, which is what it takes to wake a thread.
     grain: 1 << 16,
-    // The network's n log^2 n steps catch up with quickselect near here, and an index still fits 8 bits.
-    network_row: 127,
+    // A sorting network's n log^2 n steps catch up with quickselect near here, and an index still fits 8 bits.
+    lane_row: 127,
     // Two copies of such a row stay in the L2 cache, and a sample of it would leave a wide bracket.
     cached_row: 1 << 14,
     // About one bracket in 15,000 misses, and a miss costs about ten passes.

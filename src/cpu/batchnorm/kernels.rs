@@ -87,10 +87,11 @@ pub unsafe fn run<T: Element>(level: Level, pass: Pass, block: &Block<T>) {
         || (pass == Pass::Normalise && block.second.is_present());
     macro_rules! call {
         ($($method:tt)+) => {
-            // SAFETY: passed on from the caller.
             if fused {
+                // SAFETY: passed on from the caller.
                 dispatch!(level, simd => unsafe { Kernel::<T, _, true> { simd, block: *block }.$($method)+() })
             } else {
+                // SAFETY: likewise.
                 dispatch!(level, simd => unsafe { Kernel::<T, _, false> { simd, block: *block }.$($method)+() })
             }
         };

@@ -16,6 +16,8 @@ pub const WIDEST: usize = 1024;
 const NARROWEST: usize = 64;
 /// The columns of a folded run: enough independent sums to hide the latency of an addition.
 const FOLDED: usize = 64;
+/// Under this many rows, filling the tables is a large part of a tile's cost.
+const FEW_ROWS: usize = 16;
 /// Each column of a tile costs as much as some tens of elements. So a wide tile is as deep as one of this width.
 const CHEAP_COLUMNS: usize = 256;
 /// The most elements in a block, so that any copies of it stay in the L2 cache.
@@ -57,12 +59,15 @@ impl Tiling {
         let period = problem.channels as usize * inner;
         let elements = outer * period;
         let size = elements.div_ceil(tasks).max(least);
-        let folded = inner >= long_run;
+        // With few rows, tables are used too little to pay for themselves, so shorter runs count as long.
+        let folded = inner >= long_run * outer.clamp(FEW_ROWS / 4, FEW_ROWS) / FEW_ROWS;
         let (pitch, strip) = if folded {
             (period, inner.div_ceil(inner.div_ceil(size)).next_multiple_of(FOLDED))
         } else {
-            // Rows of whole vectors leave nothing ragged but the very end.
-            let aligned = period << LANES.ilog2().saturating_sub(period.trailing_zeros());
+            // Rows of whole vectors leave nothing ragged but the very end, and ReLU bits rely on that.
+            let doublings = LANES.ilog2().saturating_sub(period.trailing_zeros());
+            let aligned =
+                if period < WIDEST || problem.relu_bits != 0 { period << doublings } else { period };
             let pitch = aligned * NARROWEST.div_ceil(aligned);
             (pitch, pitch.div_ceil(pitch.div_ceil(WIDEST)).next_multiple_of(LANES))
         };

@@ -14,7 +14,7 @@ use crate::problem::NanRule;
 use fearless_simd::Level;
 
 /// Each bracket looks at every block again. With more than this, one copy of the row is faster.
-const MOST_BRACKETS: usize = 16;
+const MOST_BRACKETS: usize = 10;
 /// A larger sample costs more in cache misses than its narrower bracket saves.
 const LARGEST_SAMPLE: usize = 1 << 16;
 

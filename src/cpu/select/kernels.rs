@@ -239,7 +239,7 @@ pub fn rank_few<K: Key>(level: Level, keys: &[K], base: usize, ranks: &[usize], 
     dispatch!(level, simd => body(simd, keys, base, ranks, found))
 }
 
-/// The bytes in one line of a network's tile: enough vectors to hide the latency between dependent steps.
+/// The bytes in one line of a tile of short rows: enough vectors to hide the latency between dependent steps.
 pub const LINE_BYTES: usize = 256;
 
 /// Orders each pair of lines of a tile, lane by lane.
@@ -275,6 +275,30 @@ pub fn find_lines<K: Key>(level: Level, order: Order<K>, raw: &[K], keys: &mut [
         }
     }
     dispatch!(level, simd => body(simd, order, raw, keys))
+}
+
+/// Moves one line of keys, and one of their line numbers, on to the next in rank in each lane of a tile. The
+/// least key and line -1 come before the first.
+pub fn next_best<K: Key>(level: Level, tile: &[K], keys: &mut [K], numbers: &mut [K]) {
+    #[inline(always)]
+    fn body<K: Key, S: Simd>(simd: S, tile: &[K], keys: &mut [K], numbers: &mut [K]) {
+        let lanes = width::<K, S>();
+        for (i, (keys, numbers)) in
+            keys.chunks_exact_mut(lanes).zip(numbers.chunks_exact_mut(lanes)).enumerate()
+        {
+            let (last, last_number) = (load(simd, keys), load(simd, numbers));
+            let (mut best, mut best_number) = (splat(simd, K::MAX), last_number);
+            for (number, line) in tile.chunks_exact(LINE_BYTES / size_of::<K>()).enumerate().rev() {
+                let (key, number) = (load(simd, &line[i * lanes..]), splat(simd, K::wrap(number as i64)));
+                let later = key.simd_gt(last) | (key.simd_eq(last) & number.simd_gt(last_number));
+                let better = later & key.simd_le(best);
+                (best, best_number) = (better.select(key, best), better.select(number, best_number));
+            }
+            best.store_slice(keys);
+            best_number.store_slice(numbers);
+        }
+    }
+    dispatch!(level, simd => body(simd, tile, keys, numbers))
 }
 
 /// The side of the squares that [`transpose`] moves: 16 bytes, which every level shuffles cheaply.

@@ -5,14 +5,11 @@ use super::key::{Key, Order};
 use super::quick::{Answer, Query};
 use super::source::Source;
 use super::target::Position;
-use super::{kernels, network};
+use super::{kernels, short};
 use crate::cpu::threads::pieces;
 use crate::cpu::{Cpu, number};
 use crate::error::Result;
 use crate::problem::{DType, Select};
-
-/// With fewer rows, most of a network's lanes would be idle.
-const FEWEST_NETWORK_ROWS: u64 = 32;
 
 /// # Safety
 /// As for [`crate::cpu::run`], and an element is as wide as `K`.
@@ -21,14 +18,14 @@ pub unsafe fn run<K: Key>(cpu: Cpu, problem: &Select) -> Result<()> {
     let (n, order) = (rows.n() as usize, Order::<K>::ascending(rows.dtype, false));
     let query = Query { order, target, nan: *nan };
     let results = Results { problem, order, dtype: problem.value_dtype(), rows: rows.count() as usize };
-    if n <= cpu.tuning.network_row && rows.count() >= FEWEST_NETWORK_ROWS {
+    if short::suits(cpu, rows) {
         // SAFETY: passed on from the caller.
-        return unsafe { network::run(cpu, rows, &query, &results) };
+        return unsafe { short::median(cpu, rows, &query, &results) };
     }
-    let short = n <= cpu.tuning.cached_row;
+    let cached = n <= cpu.tuning.cached_row;
     // SAFETY: passed on from the caller.
-    let source = unsafe { Source::<K>::new(rows, short) };
-    source.each_group(cpu, !short, |cpu, scratch: &mut Scratch<K>, group| {
+    let source = unsafe { Source::<K>::new(rows, cached) };
+    source.each_group(cpu, !cached, |cpu, scratch: &mut Scratch<K>, group| {
         // Looks for the answer in one block of a member, and writes the results unless it must look further.
         let finish = |member, answer: &Answer<K>, start, raw: &[K]| {
             let (row, key_of) = (source.row(group, member), |rank| answer.key(rank));
@@ -39,7 +36,7 @@ pub unsafe fn run<K: Key>(cpu: Cpu, problem: &Select) -> Result<()> {
             let found = kernels::find(cpu.level, order, raw, results.key(answer.members, key_of));
             found.inspect(|&i| results.write_element(row, start + i, raw[i])).is_some()
         };
-        if short {
+        if cached {
             let Worker { quick, answer, buffer, .. } = &mut scratch.worker;
             return source.scan(cpu.level, group, (0..n, n), buffer, &mut |member, _, raw| {
                 quick.solve(cpu.level, &query, raw, answer)?;

@@ -8,6 +8,7 @@ use super::bracket;
 use super::kernels::{self, Flagged};
 use super::key::{Key, Order};
 use super::quick::Query;
+use super::short;
 use super::source::{Group, Source};
 use crate::cpu::{Cpu, number, scratch};
 use crate::error::Result;
@@ -18,6 +19,8 @@ use std::sync::OnceLock;
 const REREAD_COST: usize = 4;
 /// The most vectors in a chunk when rows are read across, so that a tile of whole chunks stays in cache.
 const DEEPEST_ACROSS: usize = 64;
+/// Short rows take one round for each winner. Past this many bytes of winners, the general method is faster.
+const MOST_ROUND_BYTES: usize = 64;
 
 #[derive(Default)]
 struct Scratch<K> {
@@ -42,7 +45,7 @@ struct Call<'a, K> {
     problem: &'a TopK,
     source: Source<'a, K>,
     order: Order<K>,
-    k: usize,
+    winners: Winners<'a>,
     lanes: usize,
 }
 
@@ -50,14 +53,18 @@ struct Call<'a, K> {
 /// As for [`crate::cpu::run`], and an element is as wide as `K`.
 pub unsafe fn run<K: Key>(cpu: Cpu, problem: &TopK) -> Result<()> {
     let ascending = Order::<K>::ascending(problem.rows.dtype, problem.by_magnitude);
-    let call = Call {
-        problem,
+    let order = if problem.smallest { ascending } else { ascending.reversed() };
+    let winners = Winners { problem, k: problem.k as usize };
+    if short::suits(cpu, &problem.rows)
+        && problem.lengths == 0
+        && winners.k * size_of::<K>() <= MOST_ROUND_BYTES
+    {
         // SAFETY: passed on from the caller.
-        source: unsafe { Source::new(&problem.rows, false) },
-        order: if problem.smallest { ascending } else { ascending.reversed() },
-        k: problem.k as usize,
-        lanes: kernels::lanes::<K>(cpu.level),
-    };
+        return unsafe { short::topk(cpu, &problem.rows, order, &winners) };
+    }
+    // SAFETY: passed on from the caller.
+    let source = unsafe { Source::new(&problem.rows, false) };
+    let call = Call { problem, source, order, winners, lanes: kernels::lanes::<K>(cpu.level) };
     call.source.each_group(cpu, true, |cpu, scratch, group| call.group(cpu, scratch, group))
 }
 
@@ -74,7 +81,7 @@ impl<K: Key> Call<'_, K> {
     }
 
     fn group(&self, cpu: Cpu, scratch: &mut Scratch<K>, group: Group) -> Result<()> {
-        let Self { source, order, k, lanes, .. } = self;
+        let Self { source, order, winners: winners @ Winners { k, .. }, lanes, .. } = self;
         let longest = (0..group.len).map(|member| self.length(group, member)).max().unwrap_or(0);
         // This balances the n / depth minima against the k * depth elements that are read again.
         let deepest = if source.is_across() { DEEPEST_ACROSS } else { usize::MAX };
@@ -112,25 +119,44 @@ impl<K: Key> Call<'_, K> {
             if self.problem.sorted {
                 row.sort(len)?;
             }
-            self.write(source.row(group, member), &row.indices, element);
+            let first = winners.first_place(source.row(group, member));
+            for j in 0..*k {
+                let (index, raw) = row.indices.get(j).map_or((-1, K::wrap(0)), |&i| (i as i64, element(i)));
+                // SAFETY: one of this group's rows.
+                unsafe { winners.write(first, j, index, raw) };
+            }
             Ok(())
         })
     }
+}
 
-    /// Writes a row's first k winners, and pads it if there are fewer.
-    fn write(&self, row: usize, winners: &[usize], element: impl Fn(usize) -> K) {
+/// The outputs.
+pub struct Winners<'a> {
+    problem: &'a TopK,
+    pub k: usize,
+}
+
+impl Winners<'_> {
+    #[inline]
+    pub fn first_place(&self, row: usize) -> usize {
+        let inner = self.problem.inner as usize;
+        if inner == 1 { row * self.k } else { row / inner * self.k * inner + row % inner }
+    }
+
+    /// Writes a row's j-th result.
+    ///
+    /// # Safety
+    /// `first` is the first place of a row that no other thread has, `j` is under k, and `K` is an element's width.
+    #[inline]
+    pub unsafe fn write<K>(&self, first: usize, j: usize, index: i64, raw: K) {
         let TopK { values, indices, index_dtype, inner, .. } = *self.problem;
-        let inner = inner as usize;
-        let first = row / inner * self.k * inner + row % inner;
-        for j in 0..self.k {
-            let (place, winner) = ((first + j * inner) as i64, winners.get(j).copied());
-            // SAFETY: this row's j-th place in the outputs, which no other thread has.
-            unsafe {
-                if values != 0 {
-                    *number::at(values, place) = winner.map_or(K::wrap(0), &element);
-                }
-                number::store_bits(index_dtype, indices, place, winner.map_or(u64::MAX, |i| i as u64));
+        let place = (first + j * inner as usize) as i64;
+        // SAFETY: passed on from the caller.
+        unsafe {
+            if values != 0 {
+                number::at::<K>(values, place).write(raw);
             }
+            number::store_bits(index_dtype, indices, place, index as u64);
         }
     }
 }

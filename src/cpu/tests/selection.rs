@@ -111,18 +111,16 @@ fn check_topk(dtype: DType, extents: &[i64], fill: Fill, seed: u64) {
     let (k, inner) = (problem.k as usize, problem.inner as usize);
     let results = |run: &dyn Fn(TopK)| {
         let run = |values, indices| run(TopK { values, indices, ..problem.clone() });
-        outputs([dtype, problem.index_dtype], rows.count() * problem.k, run)
+        let mut results = outputs([dtype, problem.index_dtype], rows.count() * problem.k, run);
+        for first in (0..rows.count() as usize).map(|row| row / inner * k * inner + row % inner) {
+            let mut row: Vec<_> = (0..k).map(|j| results[first + j * inner]).collect();
+            row.sort_by_key(|&(_, index)| if problem.sorted { 0 } else { index });
+            (0..k).for_each(|j| results[first + j * inner] = row[j]);
+        }
+        results
     };
     // SAFETY: every buffer outlives the call, here and below.
-    let mut expected = results(&|p| (0..rows.count()).for_each(|row| unsafe { sorting::topk(&p, row) }));
-    if !problem.sorted {
-        // This back end leaves unsorted results in the order of their indices.
-        for first in (0..rows.count() as usize).map(|row| row / inner * k * inner + row % inner) {
-            let mut row: Vec<_> = (0..k).map(|j| expected[first + j * inner]).collect();
-            row.sort_by_key(|&(_, index)| index);
-            (0..k).for_each(|j| expected[first + j * inner] = row[j]);
-        }
-    }
+    let expected = results(&|p| (0..rows.count()).for_each(|row| unsafe { sorting::topk(&p, row) }));
     for cpu in TUNINGS.into_iter().flat_map(cpus) {
         // SAFETY: as above.
         let found = results(&|p| unsafe { cpu.run(&Problem::TopK(p)) }.unwrap());
@@ -190,7 +188,7 @@ proptest! {
 
 #[test]
 fn every_network_sorts() {
-    for n in 1..=TUNING.network_row as i64 + 1 {
+    for n in 1..=TUNING.lane_row as i64 + 1 {
         let rng = &mut rng(n as u64);
         let (_input, rows) = input(rng, I8, &[40, n], 2, Fill::AnyBits);
         let host = (0..n).map(|rank| rank as f64 / (n - 1).max(1) as f64).collect();
