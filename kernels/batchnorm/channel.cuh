@@ -5,13 +5,30 @@
 
 DEVICE u32 real_size(u32 type) { return type == REAL_F64 ? 8 : type == REAL_F32 ? 4 : 2; }
 
+// Without branches, so that several loads can be in flight.
 DEVICE double load_real(u64 array, u32 type, u32 i, double absent = 0) {
-  if (!array) return absent;
-  if (type == REAL_F32) return global<const float>(array)[i];
-  if (type == REAL_F64) return global<const double>(array)[i];
-  return type == REAL_F16 ? float(global<const __half>(array)[i])
-                          : float(global<const __nv_bfloat16>(array)[i]);
+  const u32 size = array ? real_size(type) : 0;
+  u64 wide = bit_cast<u64>(absent);
+  u32 narrow = 0;
+  asm volatile(
+      "{.reg .pred p, q, r; setp.eq.u32 p, %3, 2; setp.eq.u32 q, %3, 4; setp.eq.u32 r, %3, 8;"
+      "@p ld.global.u16 %1, [%2]; @q ld.global.u32 %1, [%2]; @r ld.global.u64 %0, [%2];}"
+      : "+l"(wide), "+r"(narrow)
+      : "l"(array + u64{i} * size), "r"(size));
+  const float single = type == REAL_F16 ? __half2float(__ushort_as_half(narrow)) : __uint_as_float(narrow << (size == 2 ? 16 : 0));
+  return size % 8 ? single : bit_cast<double>(wide);
 }
+
+// A channel's parameters and running buffers.
+struct Inputs {
+  double weight, bias, running_mean, running_var;
+
+  DEVICE Inputs(const NormParams& p, u32 c, bool with_running)
+      : weight(load_real(p.weight, p.parameter_type, c, 1)),
+        bias(load_real(p.bias, p.parameter_type, c)),
+        running_mean(with_running ? load_real(p.running_mean, p.running_type, c) : 0),
+        running_var(with_running ? load_real(p.running_var, p.running_type, c) : 0) {}
+};
 
 DEVICE void store_real(u64 array, u32 type, u32 i, double value) {
   if (!array) return;
@@ -38,11 +55,9 @@ struct Statistics {
     return of(p, m.mean(), m.count == 0 ? 0 : m.deviations() / m.count);
   }
 
-  static DEVICE Statistics running(const NormParams& p, u32 c) {
-    return of(p, load_real(p.running_mean, p.running_type, c), load_real(p.running_var, p.running_type, c));
-  }
+  static DEVICE Statistics running(const NormParams& p, const Inputs& in) { return of(p, in.running_mean, in.running_var); }
 
-  static DEVICE Statistics saved(const NormParams& p, u32 c) {
+static DEVICE Statistics saved(const NormParams& p, u32 c) {
     return {global<const double>(p.saved)[c], global<const double>(p.saved)[p.channels + c]};
   }
 
@@ -76,16 +91,14 @@ struct Coefficients {
   Real mean, scale, shift, slope, offset;
 
   // The backward pass calls this too, so that it finds ReLU's corner exactly where the forward pass did.
-  static DEVICE Coefficients forward(const NormParams& p, u32 c, const Statistics& s) {
-    const double weight = load_real(p.weight, p.parameter_type, c, 1);
-    const double bias = load_real(p.bias, p.parameter_type, c);
-    const double scale = __dmul_rn(s.inverse_deviation, weight);
-    const Real mean = s.mean;
-    return {mean, Real(scale), Real(fma(__dsub_rn(mean, s.mean), scale, bias))};
+  static DEVICE Coefficients forward(const Inputs& in, const Statistics& s) {
+const double scale = __dmul_rn(s.inverse_deviation, in.weight);
+const Real mean = s.mean;
+    return {mean, Real(scale), Real(fma(__dsub_rn(mean, s.mean), scale, in.bias))};
   }
 
-  static DEVICE Coefficients backward(const NormParams& p, u32 c, const Statistics& s, const Moments& m) {
-    Coefficients k = forward(p, c, s);
+  static DEVICE Coefficients backward(const NormParams& p, const Inputs& in, const Statistics& s, const Moments& m) {
+    Coefficients k = forward(in, s);
     if (p.training && m.count > 0) {
       const double share = k.scale / m.count;
       const double slope = -m.squares * s.inverse_deviation * s.inverse_deviation * share;
@@ -97,18 +110,16 @@ struct Coefficients {
 };
 
 // Writes whatever a channel's forward sums lead to.
-DEVICE void conclude_forward(const NormParams& p, u32 c, const Moments& m, const Statistics& s) {
+DEVICE void conclude_forward(const NormParams& p, u32 c, const Inputs& in, const Moments& m, const Statistics& s) {
   if (p.record_out) Record(p, p.record_out, 0).write(c, m.count, s.mean, m.deviations());
   s.save(p, c);
   if (!p.running_mean || m.count == 0) return;
   // A cumulative average's counter advances in a launch of its own, after this one.
   const double momentum = p.cumulative ? 1 / double(*global<const i64>(p.batches_tracked) + 1) : p.momentum;
-  const double mean = load_real(p.running_mean, p.running_type, c);
-  const double variance = load_real(p.running_var, p.running_type, c);
-  store_real(p.running_mean, p.running_type, c, (1 - momentum) * mean + momentum * s.mean);
+  store_real(p.running_mean, p.running_type, c, (1 - momentum) * in.running_mean + momentum * s.mean);
   if (m.count == 1) return;
   const double unbiased = m.deviations() / (m.count - 1);
-  store_real(p.running_var, p.running_type, c, (1 - momentum) * variance + momentum * unbiased);
+  store_real(p.running_var, p.running_type, c, (1 - momentum) * in.running_var + momentum * unbiased);
 }
 
 // Writes whatever a channel's backward sums lead to.

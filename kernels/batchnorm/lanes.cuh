@@ -66,7 +66,7 @@ struct Lanes {
         const u32 channel = share.first_channel + c;
         const Statistics statistics = Statistics::saved(p, channel);
         scratch.channels[c] =
-            FUSED ? Channel::forward(p, channel, statistics) : Channel{Real(statistics.mean)};
+            FUSED ? Channel::forward(Inputs(p, channel, false), statistics) : Channel{Real(statistics.mean)};
       }
       __syncthreads();
       adopt(p, scratch.channels);
@@ -137,12 +137,12 @@ const u32 counts = scratch.counts[i / LANES];
 
   // From a channel's sums over the whole tensor to its coefficients. One block also `concludes` it.
   static DEVICE Channel finish(const NormParams& p, u32 channel, const Moments& total, bool concludes) {
+const Inputs in(p, channel, !BACKWARD);
     const Statistics statistics = BACKWARD ? Statistics::saved(p, channel) : Statistics::of_batch(p, total);
     const Moments exact = BACKWARD ? about_exact_mean<Real>(total, statistics) : total;
-    const Channel result = BACKWARD ? Channel::backward(p, channel, statistics, exact)
-                                    : Channel::forward(p, channel, statistics);
+    const Channel result = BACKWARD ? Channel::backward(p, in, statistics, exact) : Channel::forward(in, statistics);
     if (concludes && BACKWARD) conclude_backward(p, channel, exact, statistics);
-    if (concludes && !BACKWARD) conclude_forward(p, channel, exact, statistics);
+    if (concludes && !BACKWARD) conclude_forward(p, channel, in, exact, statistics);
     return result;
   }
 

@@ -4,11 +4,11 @@
 
 #include "batchnorm/lanes.cuh"
 
-template <class T, template <class> class Place, bool BACKWARD, bool FUSED = true>
+template <class T, template <class> class Place, bool BACKWARD, bool FUSED = true, int ITEMS = PASS_PACKETS>
 struct Pass {
   using At = Place<T>;
   using State = Lanes<T, At::LANES, BACKWARD, FUSED>;
-  static constexpr int ITEMS = PASS_PACKETS;
+  
 
   At at[ITEMS];
   typename State::Item items[ITEMS];
@@ -19,7 +19,8 @@ struct Pass {
     for (int i = 0; i < ITEMS; i++) {
       const auto packet = share.packet<ITEMS, typename At::Index>(p, group, i);
       at[i] = At(p, share.slice, packet, has_work && packet < p.tiling.packets);
-      if (at[i].live) items[i] = State::load(p, at[i], applying);
+      if constexpr (At::LANES > 1) at[i].keeps_stores = true;
+if (at[i].live) items[i] = State::load(p, at[i], applying);
 }
   }
 
@@ -60,18 +61,19 @@ struct Pass {
   }
 
   static DEVICE typename State::Channel coefficients(const NormParams& p, u32 channel, bool saves) {
+const Inputs in(p, channel, !BACKWARD);
     if (BACKWARD) {
       Moments total{};
       for (u32 rank = 0; rank < p.ranks; rank++) {
         const Record record(p, p.records_in, rank);
         total.add({double(*record.count), 0, record.first[channel], record.second[channel]});
       }
-      return State::Channel::backward(p, channel, Statistics::saved(p, channel), total);
+      return State::Channel::backward(p, in, Statistics::saved(p, channel), total);
     }
     const bool from_running = !p.training && p.running_mean;
     const Statistics statistics =
-        from_running ? Statistics::running(p, channel) : Statistics::saved(p, channel);
-    const auto result = State::Channel::forward(p, channel, statistics);
+        from_running ? Statistics::running(p, in) : Statistics::saved(p, channel);
+    const auto result = State::Channel::forward(in, statistics);
     if (from_running && saves) statistics.save(p, channel);
     return result;
   }

@@ -17,7 +17,7 @@ class Resident {
   using State = Lanes<T, At::LANES, BACKWARD, FUSED>;
   using Value = typename State::Value;
   static constexpr int ITEMS = GROUP_PACKETS / (BACKWARD ? 2 : 1);
-  static constexpr int KEPT = At::LANES == 4 ? REGISTER_GROUPS_WIDE : REGISTER_GROUPS_NARROW;
+  static constexpr int KEPT = (At::LANES == 4 ? REGISTER_GROUPS_WIDE : REGISTER_GROUPS_NARROW) - FUSED;
 
   const NormParams& p;
   const u32 groups = p.tiling.groups, ring = p.ring_groups;
@@ -156,7 +156,7 @@ class Resident {
       const bool returning = step + ring < groups;
       const u32 group = returning ? applied_at(step + ring) : step + ring - groups;
       const Places here = places(work, applied_at(step));
-      const Places ahead = places(returning ? work.slice : next.slice, returning ? work.packets : next.packets, group);
+const Places ahead = places(returning ? work.slice : next.slice, returning ? work.packets : next.packets, group);
       take(here, true, items);
       if (returning && group < KEPT) {
         transfer(group, false);
@@ -171,7 +171,7 @@ class Resident {
     state.apply_tail(p, work);
   }
 
-  // Keeps DRAM busy during the exchange, and spares the channels' parameters a miss after it.
+  // Keeps DRAM busy during the exchange.
   DEVICE void prefetch_next(const Work& next) const {
 #pragma unroll 1
     for (u32 group = 0; group < p.prefetch_groups; group++) {
@@ -182,7 +182,8 @@ class Resident {
     }
   }
 
-  DEVICE void prefetch_parameters(const Share& share) const {
+  // Spares the channels' parameters a miss after the exchange.
+DEVICE void prefetch_parameters(const Share& share) const {
     for (u32 c = threadIdx.x; c < share.channels; c += NORM_THREADS) {
       const u32 channel = share.first_channel + c;
       const auto prefetch = [&](u64 array, u32 type) {
@@ -192,11 +193,12 @@ class Resident {
       prefetch(p.bias, p.parameter_type);
       prefetch(p.running_mean, p.running_type);
       prefetch(p.running_var, p.running_type);
+
     }
   }
 
   // Far enough to cover DRAM's latency.
-  static constexpr u32 EXTRAS_AHEAD = 3;
+  static constexpr u32 EXTRAS_AHEAD = 2;
 
  public:
   DEVICE explicit Resident(const NormParams& p)
@@ -217,18 +219,19 @@ class Resident {
         commit_copies();
       }
     };
-    fill(0, lesser(ring, 2u));
+    fill(0, 1);
     if (exchanges) cleared = grid.barrier_arrive();
-    fill(2, ring);
+    fill(1, ring);
     advance_counter(p);
 #pragma unroll 1
     while (work.channels) {
       const Work next(p, work.slice + teams, work.part);
       prefetch_parameters(work);
-      state.begin_sums(p, work, scratch);
-      if (exchanges && work.slice < teams) grid.barrier_wait(std::move(cleared));
+state.begin_sums(p, work, scratch);
+      
       sum(work);
-      prefetch_next(next);
+      if (next.channels) prefetch_next(next);
+if (exchanges && work.slice < teams) grid.barrier_wait(std::move(cleared));
 
       // A block that is alone fills its slots before it reads them, so they need not start out blank.
       const Exchange exchange(p, work);

@@ -79,6 +79,8 @@ struct DensePlace {
   using Index = u32;
   u32 offset;
   bool live;
+  // Whether L2 should keep what is stored. The resident kernel needs the room for what it reads again.
+  bool keeps_stores = false;
 
   DEVICE DensePlace() {}
   DEVICE DensePlace(const NormParams& p, u32 slice, u32 packet, bool live)
@@ -88,10 +90,10 @@ struct DensePlace {
   DEVICE u32 valid(const NormParams&) const { return (1 << LANES) - 1; }
   DEVICE u64 address(const NormParams& p, Tensor tensor) const { return address_of(p, tensor) + u64{offset} * 16; }
   DEVICE Value load(const NormParams& p, Tensor tensor) const {
-    return bit_cast<Value>(load_packet(address(p, tensor)));
+    return bit_cast<Value>(load_packet(address(p, tensor), cache_policy(true)));
   }
   DEVICE void store(const NormParams& p, Tensor tensor, const Value& value) const {
-    store_packet(address(p, tensor), bit_cast<uint4>(value), live);
+    store_packet(address(p, tensor), bit_cast<uint4>(value), cache_policy(keeps_stores), live);
 }
 DEVICE u32 load_bits(const NormParams& p) const { return global<const u8>(p.relu_bits)[offset]; }
   DEVICE void store_bits(const NormParams& p, u32 bits) const { if (live) global<u8>(p.relu_bits)[offset] = bits; }

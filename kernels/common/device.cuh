@@ -19,7 +19,8 @@ using i64 = int64_t;
 
 constexpr u32 ALL_LANES = 0xffffffffu;
 
-extern __shared__ uint4 dynamic_shared[];
+// Asynchronous copies run at full speed only into whole lines.
+extern __shared__ __align__(128) uint4 dynamic_shared[];
 
 DEVICE u32 lane_id() { return threadIdx.x % 32; }
 DEVICE u32 warp_id() { return threadIdx.x / 32; }
@@ -87,6 +88,14 @@ DEVICE u32 pop_bit(u64& mask) {
   return place;
 }
 
+// Quicker than pop_bit, where the order does not matter.
+template <class Mask>
+DEVICE u32 pop_top_bit(Mask& mask) {
+  const u32 place = bit_width(mask) - 1;
+  mask ^= Mask{1} << place;
+  return place;
+}
+
 DEVICE u32 count_bits(u32 mask) { return __popc(mask); }
 DEVICE u32 count_bits(u64 mask) { return __popcll(mask); }
 
@@ -102,31 +111,6 @@ DEVICE void follow_previous_launch() {
 #endif
 }
 
-// With ONCE, the caches drop the line first.
-template <bool ONCE = false>
-DEVICE uint4 load_packet(u64 address) {
-  uint4 r;
-  if (ONCE) {
-    asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
-                 : "l"(address)
-                 : "memory");
-  } else {
-    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
-                 : "l"(address)
-                 : "memory");
-  }
-  return r;
-}
-
-// The caches drop the line first. A predicate keeps a run of stores free of branches.
-DEVICE void store_packet(u64 address, uint4 r, bool wanted) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.cs.v4.b32 [%4], {%0, %1, %2, %3};}" ::"r"(r.x),
-               "r"(r.y), "r"(r.z), "r"(r.w), "l"(address), "r"(u32{wanted})
-               : "memory");
-}
-
 DEVICE void prefetch_l2(u64 address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // What L2 should do with a line: drop it first if it will not be read again.
@@ -139,6 +123,30 @@ DEVICE u64 cache_policy(bool read_again) {
   return read_again ? normal : first;
 }
 
+DEVICE uint4 load_packet(u64 address, u64 policy) {
+#if __CUDA_ARCH__ >= 800
+  uint4 r;
+  asm volatile("ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
+               : "l"(address), "l"(policy)
+               : "memory");
+  return r;
+#else
+  return __ldca(global<const uint4>(address));
+#endif
+}
+
+// A predicate keeps a run of stores free of branches.
+DEVICE void store_packet(u64 address, uint4 r, u64 policy, bool wanted) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %6, 0; @p st.global.L2::cache_hint.v4.b32 [%4], {%0, %1, %2, %3}, %5;}" ::"r"(r.x),
+               "r"(r.y), "r"(r.z), "r"(r.w), "l"(address), "l"(policy), "r"(u32{wanted})
+               : "memory");
+#else
+  if (wanted) __stwb(global<uint4>(address), r);
+#endif
+}
+
 // Starts a copy of 16 bytes to shared memory. The same thread may read them after await_copies.
 DEVICE void copy_async(uint4* to, u64 from, u64 policy, bool wanted = true) {
 #if __CUDA_ARCH__ >= 800
@@ -148,7 +156,7 @@ DEVICE void copy_async(uint4* to, u64 from, u64 policy, bool wanted = true) {
       "l"(from), "l"(policy), "r"(u32{wanted})
       : "memory");
 #else
-  if (wanted) *to = load_packet(from);
+  if (wanted) *to = load_packet(from, policy);
 #endif
 }
 
@@ -169,13 +177,11 @@ DEVICE void await_copies() {
 
 // The instruction takes only a constant, so this may wait for more than it was asked to.
 DEVICE void await_copies(u32 pending) {
-  if (pending >= 10) {
-    await_copies<10>();
-  } else if (pending >= 5) {
-    await_copies<5>();
-  } else if (pending >= 2) {
-    await_copies<2>();
-  } else if (pending == 1) {
+  if (pending >= 5) {
+await_copies<5>();
+} else if (pending >= 2) {
+await_copies<2>();
+} else if (pending == 1) {
     await_copies<1>();
   } else {
     await_copies<0>();

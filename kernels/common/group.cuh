@@ -29,10 +29,31 @@ DEVICE T warp_sum_before(T x) {
   T sum = x;
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
-    const T other = __shfl_up_sync(ALL_LANES, sum, distance);
-    if (lane_id() >= distance) sum += other;
+    if constexpr (sizeof(T) == 4) {
+      // The shuffle's own predicate says whether there is such a lane.
+      asm volatile("{.reg .pred p; .reg .b32 t; shfl.sync.up.b32 t|p, %0, %1, 0, -1; @p add.u32 %0, %0, t;}"
+                   : "+r"(sum)
+                   : "r"(distance));
+    } else {
+      const T other = __shfl_up_sync(ALL_LANES, sum, distance);
+      if (lane_id() >= distance) sum += other;
+    }
   }
   return sum - x;
+}
+
+// Lane i gets the i-th least.
+template <class T>
+DEVICE T warp_sort(T x) {
+#pragma unroll
+  for (int run = 1; run < 32; run *= 2) {
+#pragma unroll
+    for (int gap = run; gap; gap /= 2) {
+      const T other = __shfl_xor_sync(ALL_LANES, x, gap == run ? 2 * run - 1 : gap);
+      x = lane_id() & gap ? max(x, other) : min(x, other);
+    }
+  }
+  return x;
 }
 
 template <class Key>

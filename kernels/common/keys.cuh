@@ -119,14 +119,29 @@ struct Keys {
     return LAST - least({~packet.x, ~packet.y, ~packet.z, ~packet.w});
   }
 
-  // Bit i says whether lane i is from `low` to `low + span`.
-  static DEVICE u32 within(const uint4& packet, Key low, Key span) {
-    u32 mask = 0;
+  // Sets bit `first + i` of the mask if lane i is from `low` to `low + span`.
+  static DEVICE void mark(u32& mask, int first, const uint4 packet, Key low, Key span) {
 #pragma unroll
     for (int i = 0; i < LANES; i++) {
-      if (lane(packet, i) - low <= span) mask |= 1 << i;
+      const Key offset = lane(packet, i) - low;
+      if constexpr (WIDTH == 64) {
+        mask |= u32{offset <= span} << first + i;
+      } else {
+        asm("{.reg .pred p; setp.le.u32 p, %1, %2; @p or.b32 %0, %0, %3;}" : "+r"(mask) : "r"(offset), "r"(span), "r"(1 << first + i));
+      }
     }
+  }
+
+  static DEVICE u32 within(const uint4 packet, Key low, Key span) {
+    u32 mask = 0;
+    mark(mask, 0, packet, low, span);
     return mask;
+  }
+
+  // The key of +infinity in ascending order.
+  static DEVICE Key infinity(const Order& order) {
+    static_assert(WIDTH == 16 || WIDTH == 32);
+    return WIDTH == 32 ? 0xff800000 : order.kind == KIND_F16 ? 0xfc00 : 0xff80;
   }
 
  private:

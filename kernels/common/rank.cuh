@@ -10,7 +10,9 @@ template <bool NAMED = false>
 struct Crew : Group<NAMED> {
   struct Header {
     u32 cursors[2], bin, before, count;
-  };
+// Counts the keys outside a histogram, which costs less than a branch around them.
+u32 outside;
+};
   static_assert(sizeof(Header) <= SCRATCH_HEADER_BYTES);
 
   DEVICE Crew(u32 size, void* scratch)
@@ -54,12 +56,19 @@ struct KeySpan {
     constexpr u32 BATCH = 32 / K::LANES;
     for (u32 first = group.rank(); first < packet_count(); first += BATCH * group.size) {
       u32 mask = 0;
-const u32 batch = lesser(BATCH, (packet_count() - first + group.size - 1) >> bit_width(group.size - 1));
-#pragma unroll 2
-      for (u32 i = 0; i < batch; i++) mask |= K::within(packets[first + i * group.size], low, high - low) << i * K::LANES;
+      // A whole batch has no bounds to test.
+      if (first + (BATCH - 1) * group.size < packet_count()) {
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) K::mark(mask, i * K::LANES, packets[first + i * group.size], low, high - low);
+      } else {
+#pragma unroll 1
+        for (u32 i = first, bit = 0; i < packet_count(); i += group.size, bit += K::LANES) {
+          mask |= K::within(packets[i], low, high - low) << bit;
+        }
+      }
       if (!mask) continue;
       for (u32 slot = atomicAdd(cursor, count_bits(mask)); mask && slot < capacity; slot++) {
-        const u32 bit = pop_bit(mask);
+        const u32 bit = pop_top_bit(mask);
         store(slot, (first + bit / K::LANES * group.size) * K::LANES + bit % K::LANES);
       }
     }
@@ -106,9 +115,17 @@ struct Found {
   u32 below, equal;
 };
 
-// No key is below `range`, and the wanted one is within it. It starts with a barrier.
+// A range that holds a rank: how many keys are below it, and how many inside.
+template <class Key>
+struct Narrowed {
+  Key low, high;
+  u32 below, count;
+};
+
+// Narrows `range` until it is one key or holds at most `enough`. No key is below it, and the one of this rank is
+// within. `keys` may become a list of fewer. It starts with a barrier.
 template <class Bits, class C, class Key>
-DEVICE Found<Key> find_rank(const C& crew, KeySpan<Bits> keys, u32 rank, Range<Key> range) {
+DEVICE Narrowed<Key> narrow_to_rank(const C& crew, KeySpan<Bits>& keys, u32 rank, Range<Key> range, u32 enough) {
   using K = Keys<Bits>;
   auto& header = crew.header();
   uint4* const my_bins = crew.bins() + 2 * crew.rank();
@@ -120,7 +137,7 @@ DEVICE Found<Key> find_rank(const C& crew, KeySpan<Bits> keys, u32 rank, Range<K
 
   auto [low, high] = range;
   u32 below = 0, count = keys.packet_count() * K::LANES;
-  while (low < high && count > 32) {
+  while (low < high && count > enough) {
     const u32 room = crew.size * LIST_BYTES_PER_THREAD / sizeof(Bits);
     if (count <= room && keys.packet_count() * K::LANES > room) {
       const KeySpan<Bits> list{crew.list(), count};
@@ -134,7 +151,7 @@ DEVICE Found<Key> find_rank(const C& crew, KeySpan<Bits> keys, u32 rank, Range<K
     const u32 shift = greater<int>(bit_width(span) - bit_width(crew.bin_count() - 1), 0);
     u32* const bins = reinterpret_cast<u32*>(crew.bins());
     keys.for_each(crew, [&, low = low](Key key, u32) {
-      if (key - low <= span) atomicAdd(bins + u32(key - low >> shift), 1);
+      atomicAdd(key - low <= span ? bins + u32(key - low >> shift) : &header.outside, 1);
     });
     crew.sync();
 
@@ -160,19 +177,20 @@ DEVICE Found<Key> find_rank(const C& crew, KeySpan<Bits> keys, u32 rank, Range<K
     below = header.before;
     count = header.count;
   }
-  if (low == high) return {low, below, count};
+  return {low, high, below, count};
+}
 
+template <class Bits, class C, class Key>
+DEVICE Found<Key> find_rank(const C& crew, KeySpan<Bits> keys, u32 rank, Range<Key> range) {
+  const auto [low, high, below, at_most] = narrow_to_rank(crew, keys, rank, range, 32);
+  if (low == high) return {low, below, at_most};
   Key* const few = reinterpret_cast<Key*>(crew.bins());
-  keys.collect(crew, low, high, &header.cursors[1], 32, [&](u32 slot, u32 at) { few[slot] = keys[at]; });
+  u32& count = crew.header().cursors[1];
+  keys.collect(crew, low, high, &count, 32, [&](u32 slot, u32 at) { few[slot] = keys[at]; });
   crew.sync();
-  count = header.cursors[1];
-  const Key key = few[lane_id() < count ? lane_id() : 0];
-  u32 less = 0, equal = 0;
-#pragma unroll 4
-  for (u32 i = 0; i < count; i++) less += few[i] < key, equal += few[i] == key;
-  const int winner = __ffs(__ballot_sync(ALL_LANES, rank - below - less < equal)) - 1;
-  return {__shfl_sync(ALL_LANES, key, winner), below + __shfl_sync(ALL_LANES, less, winner),
-          __shfl_sync(ALL_LANES, equal, winner)};
+  const Key mine = warp_sort(lane_id() < count ? few[lane_id()] : Keys<Bits>::LAST);
+  const Key key = __shfl_sync(ALL_LANES, mine, rank - below);
+  return {key, below + count_bits(__ballot_sync(ALL_LANES, mine < key)), count_bits(__ballot_sync(ALL_LANES, mine == key))};
 }
 
 // The key of rank + 1, given that of `rank`.

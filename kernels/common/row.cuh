@@ -50,12 +50,12 @@ struct Row {
   DEVICE Bits operator[](u64 i) const { return *global<const Bits>(address_of(i)); }
 
   // Loads packets first, first + step, and so on. Lanes past the row's end are 0.
-  template <bool ONCE, int N>
+  template <int N>
   DEVICE void load(u64 first, u32 step, uint4 (&out)[N]) const {
-    const u64 whole = n / LANES, at = address + first * 16;
+    const u64 policy = cache_policy(true), whole = n / LANES, at = address + first * 16;
     if (is_aligned() && first + (N - 1) * step < whole) {
 #pragma unroll
-      for (int i = 0; i < N; i++) out[i] = load_packet<ONCE>(at + i * step * 16);
+      for (int i = 0; i < N; i++) out[i] = load_packet(at + i * step * 16, policy);
       return;
     }
     // An unaligned packet is cut from two aligned ones, unless one of them would stick out of the row.
@@ -71,8 +71,8 @@ struct Row {
       for (int i = batch; i < batch + BATCH; i++) {
         out[i] = next[i - batch] = uint4{};
         if (is_inside(first + i * step)) {
-          out[i] = load_packet(at - skew + i * step * 16);
-          if (skew) next[i - batch] = load_packet(at - skew + i * step * 16 + 16);
+          out[i] = load_packet(at - skew + i * step * 16, policy);
+          if (skew) next[i - batch] = load_packet(at - skew + i * step * 16 + 16, policy);
         }
       }
       if (skew) {
@@ -88,9 +88,9 @@ struct Row {
   }
 
   // As `load`, but gives keys, with LAST past the row's end.
-  template <bool ONCE, int N>
+  template <int N>
   DEVICE void load_keys(const Order& order, u64 first, u32 step, uint4 (&out)[N]) const {
-    load<ONCE>(first, step, out);
+    load(first, step, out);
     K::convert(order, out);
     if (first + (N - 1) * step < n / LANES) return;
 #pragma unroll

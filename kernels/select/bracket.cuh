@@ -26,6 +26,9 @@ class Bracket {
   // A block gathers this many keys in its bins, to spare each a trip to the team's counter.
   static constexpr u32 BATCH = BINS * 4 / sizeof(Bits);
 
+  // So few gathered keys are ranked by counting.
+  static constexpr u32 FEW = 192;
+
   // What a target's next sweep does with the keys in its range.
   enum Task : u32 {
     COUNT,   // Adds them to the histogram.
@@ -68,6 +71,8 @@ class Bracket {
     Board board;
     alignas(8) u32 bins[TARGETS][BINS];
 u16 queues[16][QUEUE_LENGTH];
+// Counts the keys outside a histogram, which costs less than a branch around them.
+u32 outside;
   };
 
   const BracketParams& p;
@@ -100,10 +105,9 @@ DEVICE void clear_bins() const {
   DEVICE void load_sample() const {
     const KeySpan<Bits> sample{dynamic_shared, 1u << p.log_samples};
     Row<Bits> from = row;
-if (p.parts > 1) from = {reinterpret_cast<u64>(gathered(0)), sample.count, nullptr};
-    fetch(Group<>{blockDim.x}, from, sample, p.parts > 1, [&](u32 i) {
-      return p.parts > 1 ? i : sample_place(i, p.log_samples, row.n);
-    });
+if (p.shares_sample) from = {reinterpret_cast<u64>(gathered(0)), sample.count, nullptr};
+    fetch(Group<>{blockDim.x}, from, sample, p.shares_sample,
+          [&](u32 i) { return p.shares_sample ? i : sample_place(i, p.log_samples, row.n); });
     __syncthreads();
   }
 
@@ -133,13 +137,15 @@ if (p.parts > 1) from = {reinterpret_cast<u64>(gathered(0)), sample.count, nullp
 
   DEVICE void first_sweep() const {
     const Order& order = p.input.order;
-    Range<Key> pivots[TARGETS];
-    u32 shifts[TARGETS], below[TARGETS] = {}, nans = 0, length = 0, same = 0;
+    Range<Key> pivots[TARGETS] = {};
+    u32 shifts[TARGETS] = {}, below[TARGETS] = {}, nans = 0, length = 0, same = 0;
 #pragma unroll
     for (int t = 0; t < TARGETS; t++) {
       if (t < targets) pivots[t] = search(t).pivots, shifts[t] = search(t).shift();
     }
-    const auto pick = [&](const T& tile, Mask exists, u32 position) {
+    Bits* const list = global<Bits>(p.lists) + list_start;
+u32* const positions = reinterpret_cast<u32*>(p.positions) + list_start;
+const auto pick = [&](const T& tile, Mask exists, u32 position) {
       Mask picked = 0;
 #pragma unroll
       for (int t = 0; t < TARGETS; t++) {
@@ -165,12 +171,11 @@ if (p.parts > 1) from = {reinterpret_cast<u64>(gathered(0)), sample.count, nullp
 #pragma unroll
       for (int t = 0; t < TARGETS; t++) {
         const Key offset = key - pivots[t].low;
-        if (!live || t >= targets || offset > pivots[t].high - pivots[t].low) continue;
-        atomicAdd(&shared.bins[t][offset >> shifts[t]], 1);
-        if (offset != 0 && key != pivots[t].high) {
-          keep = true;
-          continue;
-        }
+        const bool inside = live && t < targets && offset <= pivots[t].high - pivots[t].low;
+        const bool is_tie = inside && (offset == 0 || key == pivots[t].high);
+        atomicAdd(inside ? shared.bins[t] + u32(offset >> shifts[t]) : &shared.outside, 1);
+        keep |= inside && !is_tie;
+        if (!is_tie) continue;
         atomicAdd(&search(t).ties[offset != 0], 1);
         u64& lowest = search(t).tie_indices[offset != 0];
         if (TARGETS == 1 && p.targets.indices && ~index_at(position) > peek(lowest))
@@ -180,8 +185,8 @@ if (p.parts > 1) from = {reinterpret_cast<u64>(gathered(0)), sample.count, nullp
                 slot = length + count_bits(keepers & (1u << lane_id()) - 1);
       length += count_bits(keepers);
       if (keep && slot < p.list_capacity) {
-        global<Bits>(p.lists)[list_start + slot] = bits;
-        if (TARGETS == 1 && p.targets.indices) global<u32>(p.positions)[list_start + slot] = position;
+        list[slot] = key;
+        if (TARGETS == 1 && p.targets.indices) positions[slot] = position;
       }
     };
     sweep(course(), p.stages, shared.queues[warp_id()], pick, take);
@@ -193,10 +198,32 @@ if (p.parts > 1) from = {reinterpret_cast<u64>(gathered(0)), sample.count, nullp
 #pragma unroll
     for (int t = 0; t < TARGETS; t++) add(shared.board.below[t], below[t]);
     if (K::is_float(order)) add(shared.board.nans, nans);
+    // The list is read in whole packets.
+    if (length + lane_id() < lesser(ceil_div(length, K::LANES) * K::LANES, p.list_capacity)) list[length + lane_id()] = 0;
     same = warp_sum(same);
     if (lane_id() == 0) {
       if (same) atomicAdd(&search(0).ties[0], same), atomicAdd(&shared.bins[0][0], same);
       shared.progress.list_lengths[warp_id()] = length;
+    }
+  }
+
+  // Calls visit(key, slot) for the keys of this warp's list that are within `range`.
+  template <class Visit>
+  DEVICE void scan_list(u32 length, Range<Key> range, Visit visit) const {
+    constexpr u32 BATCH = K::LANES < 4 ? 8 : 32 / K::LANES;
+    const Bits* const list = global<const Bits>(p.lists) + list_start;
+    const u32 packets = ceil_div(length, K::LANES);
+    for (u32 first = lane_id(); first < packets; first += 32 * BATCH) {
+      uint4 keys[BATCH];
+      u32 mask = 0;
+#pragma unroll
+      for (u32 i = 0; i < BATCH; i++) keys[i] = __ldca(reinterpret_cast<const uint4*>(list) + lesser(first + i * 32, packets - 1));
+#pragma unroll
+      for (u32 i = 0; i < BATCH; i++) K::mark(mask, i * K::LANES, keys[i], range.low, range.high - range.low);
+      while (mask) {
+        const u32 bit = pop_top_bit(mask), slot = (first + bit / K::LANES * 32) * K::LANES + bit % K::LANES;
+        if (slot < length) visit(list[slot], slot);
+      }
     }
   }
 
@@ -227,23 +254,24 @@ if (p.parts > 1) from = {reinterpret_cast<u64>(gathered(0)), sample.count, nullp
         upper = greater(upper, ~u64{key});
       }
     };
-    const auto pick = [&](const T& tile, Mask exists, u32) {
-      Mask under, over;
-      tile.classify(order, range, under, over);
-      return exists & ~(under | over);
-    };
-    const auto take = [&](bool live, Bits bits, u32 position) {
-      const Key key = K::of(order, bits);
-      if (!live || key == pivots.low || key == pivots.high) return;
-      visit(key, 1, [&] {
-        return index_at(from_list ? global<const u32>(p.positions)[list_start + position] : position);
+    const auto is_tie = [&](Key key) { return key == pivots.low || key == pivots.high; };
+    if (from_list) {
+      scan_list(length, range, [&](Key key, u32 slot) {
+        if (!is_tie(key)) visit(key, 1, [&] { return index_at(global<const u32>(p.positions)[list_start + slot]); });
       });
-    };
-    const Row<Bits> list{p.lists + list_start * sizeof(Bits), length, nullptr};
-    sweep(from_list ? Course<Bits>{list, 0, 1} : course(), p.stages, shared.queues[warp_id()], pick, take);
-if (threadIdx.x < 2 && s.ties[threadIdx.x]) {
-      visit(threadIdx.x ? pivots.high : pivots.low, s.ties[threadIdx.x],
-            [&] { return ~s.tie_indices[threadIdx.x]; });
+    } else {
+      const auto pick = [&](const T& tile, Mask exists, u32) {
+        Mask under, over;
+        tile.classify(order, range, under, over);
+        return exists & ~(under | over);
+      };
+      sweep(course(), p.stages, shared.queues[warp_id()], pick, [&](bool live, Bits bits, u32 position) {
+        const Key key = K::of(order, bits);
+        if (live && !is_tie(key)) visit(key, 1, [&] { return index_at(position); });
+      });
+    }
+    if (threadIdx.x < 2 && s.ties[threadIdx.x]) {
+      visit(threadIdx.x ? pivots.high : pivots.low, s.ties[threadIdx.x], [&] { return ~s.tie_indices[threadIdx.x]; });
     }
     if (task == GATHER) hand_in(t, batch);
     if (task == COUNT || task == GATHER) return;
@@ -313,18 +341,31 @@ if (threadIdx.x < 2 && s.ties[threadIdx.x]) {
   DEVICE void rank_gathered(u32 t) const {
     Search& s = search(t);
     const KeySpan<Bits> keys{dynamic_shared, u32(s.inside)};
-    const u64 from = reinterpret_cast<u64>(gathered(t));
-    for (u32 i = threadIdx.x; i < keys.packet_count(); i += blockDim.x) {
-      uint4 packet = __ldcg(global<const uint4>(from) + i);
-      K::pad(packet, lesser(keys.count - i * K::LANES, K::LANES));
-      keys.packets[i] = packet;
-    }
-    const Crew<> crew(blockDim.x, dynamic_shared + blockDim.x * STAGE_BYTES / 32);
-    const u32 rank = s.position.rank - s.below;
-    const auto found = find_rank(crew, keys, rank, s.range);
-    const Key upper = s.position.weight != 0 ? find_next(crew, keys, rank, found) : found.key;
+    const u32 rank = s.position.rank - s.below, next = rank + (s.position.weight != 0);
+    const Range<Key> range = s.range;
+    const uint4* const from = reinterpret_cast<const uint4*>(gathered(t));
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < keys.count / K::LANES; i += blockDim.x) copy_async(keys.packets + i, u64(from + i), cache_policy(true));
+    commit_copies();
+    const u32 last = keys.count / K::LANES * K::LANES + threadIdx.x;
+    if (threadIdx.x < K::LANES) keys[last] = last < keys.count ? __ldcg(gathered(t) + last) : K::LAST;
+    await_copies<0>();
     __syncthreads();
-    if (threadIdx.x == 0) settle(s, found.key, upper);
+    if (keys.count > FEW) {
+      const Crew<> crew(blockDim.x, dynamic_shared + p.scratch_packet);
+      const auto found = find_rank(crew, keys, rank, range);
+      const Key upper = next > rank ? find_next(crew, keys, rank, found) : found.key;
+      if (threadIdx.x == 0) s.answer.lower = found.key, s.answer.upper = upper;
+    } else if (threadIdx.x < keys.count) {
+      const Key key = keys[threadIdx.x];
+      u32 less = 0;
+#pragma unroll 4
+      for (u32 i = 0; i < keys.count; i++) less += keys[i] < key || (keys[i] == key && i < threadIdx.x);
+      if (less == rank) s.answer.lower = key;
+      if (less == next) s.answer.upper = key;
+    }
+    __syncthreads();
+    if (threadIdx.x == 0) settle(s, s.answer.lower, s.answer.upper);
   }
 
   // Acts on the totals of the last sweeps. Returns whether more are needed.
@@ -390,14 +431,18 @@ if (threadIdx.x < 2 && s.ties[threadIdx.x]) {
       if (row.n == 0 && !together) return;
       if (together || (stepwise && p.launch == 0)) {
         team.clear();
-        if (row.n) draw_share();
+        if (row.n && p.shares_sample) draw_share();
       }
       if (stepwise && p.launch == 0) return;
+      // The barrier must come before the sample is shared, and before the board is used.
+      const auto grid = cooperative_groups::this_grid();
+      cooperative_groups::grid_group::arrival_token arrived;
+      if (together) arrived = grid.barrier_arrive();
       prefetch();
-      if (together) cooperative_groups::this_grid().sync();
+      if (together && p.shares_sample) grid.barrier_wait(std::move(arrived));
+      if (row.n) begin(), first_sweep();
+      if (together && !p.shares_sample) grid.barrier_wait(std::move(arrived));
       if (row.n == 0) return;
-      begin();
-      first_sweep();
     }
     for (bool swept = !stepwise || p.launch == 1;; swept = true) {
       if (swept) {

@@ -29,7 +29,7 @@ DEVICE void find_pivots(const BracketParams& p, u64 n, u32 targets, Give found) 
   using K = Keys<Bits>;
   using Key = typename K::Key;
   const KeySpan<Bits> sample{dynamic_shared, 1u << p.log_samples};
-  uint4* const scratch = dynamic_shared + blockDim.x * STAGE_BYTES / 32;
+  uint4* const scratch = dynamic_shared + p.scratch_packet;
   const Crew<> block(blockDim.x, scratch);
   const auto mine = sample.convert(block, p.input.order);
   const auto range = block.enclose(mine.low, mine.high);
@@ -41,8 +41,12 @@ DEVICE void find_pivots(const BracketParams& p, u64 n, u32 targets, Give found) 
   if (pivot >= 2 * targets) return;
   const Crew<true> crew(1 << log_size, scratch + (pivot << log_size) * STAGE_BYTES / 32);
   const int rank = pivot_rank(p.targets, pivot / 2, n, sample.count, nans, p.sigmas, pivot % 2);
-  const Key key = rank < 0                    ? 0
-                  : rank >= int(sample.count) ? K::LAST
-                                              : find_rank(crew, sample, rank, range).key;
+  Key key = rank < 0 ? 0 : K::LAST;
+  if (rank >= 0 && rank < int(sample.count)) {
+    // A pivot need not be exact, unless it is a frequent value. The slack widens a bracket by about a tenth.
+    KeySpan<Bits> keys = sample;
+    const auto near = narrow_to_rank(crew, keys, rank, range, 1 << p.log_samples / 2);
+    key = pivot % 2 ? near.high : near.low;
+  }
   if (crew.rank() == 0) found(pivot / 2, pivot % 2, key);
 }

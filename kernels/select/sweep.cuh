@@ -29,16 +29,25 @@ struct Tile {
     return K::WIDTH == 16 ? (value & 32) | (value >> 1 & 15) | (value & 1) << 4 : value;
   }
 
-  // The place of that value within the warp's tile.
-  static DEVICE u32 place_of(u32 bit) {
-    return (value_at(bit) / K::LANES * 32 + lane_id()) * K::LANES + value_at(bit) % K::LANES;
+  // The place of a lane's value within the warp's tile.
+  static DEVICE u32 place_of(u32 bit, u32 lane) {
+    return (value_at(bit) / K::LANES * 32 + lane) * K::LANES + value_at(bit) % K::LANES;
+  }
+
+  // This thread's values among the first `count` of the warp's tile.
+  static DEVICE Mask first_places(u32 count) {
+    const u32 packets = count / K::LANES;
+    const u32 mine = (packets + 31 - lane_id()) / 32 * K::LANES + (packets % 32 == lane_id() ? count % K::LANES : 0);
+    const auto ones = [](u32 n) { return __funnelshift_lc(~0u, 0, n); };
+    const auto of_32 = [&](u32 n) { return K::WIDTH == 16 ? ones((n + 1) / 2) | ones(n / 2) << 16 : ones(n); };
+    return Mask(of_32(lesser(mine, 32u)) | u64{of_32(greater(mine, 32u) - 32)} << 32);
   }
 
   // Marks the values that are below the range, and those above it. A NaN is neither.
   DEVICE void classify(const Order& order, Range<Key> range, Mask& below, Mask& above) const {
     below = above = 0;
     if constexpr (K::WIDTH == 16 || K::WIDTH == 32) {
-      if (K::is_float(order) && !order.by_magnitude && range.low != K::LAST) {
+      if (K::is_float(order) && !order.by_magnitude && range.low <= K::infinity(order)) {
         // The sign of a difference is the comparison, and floating-point units are idle here. An end that
         // is no value's key comes out as NaN, which marks nothing. The low end's zero must be -0.
         constexpr u32 SIGN = K::LAST / 2 + 1;
@@ -137,70 +146,74 @@ struct Course {
   // A position counts the values that the warp has passed.
   DEVICE u64 index_at(u32 position) const { return start_of(position / T::WARP_VALUES) + position % T::WARP_VALUES - lead(); }
 
-  // Starts to load a tile. The values that do not exist are left as they were.
-  DEVICE void fetch(u64 start, uint4* stage) const {
+  // Starts to load a tile that may be partial or strided. The values that do not exist are left as they were.
+  DEVICE void fetch_any(u64 start, uint4* stage) const {
     constexpr u32 LANES = T::K::LANES;
-    if (start >= end()) return commit_copies();
-    const u64 from = (row.address & ~u64{15}) + start * sizeof(Bits) + lane_id() * 16;
     const u32 low = start ? 0 : lead(), high = lesser<u64>(end() - start, T::WARP_VALUES);
     // The packets that can be copied whole.
     const u32 whole_low = row.layout ? 0 : low != 0, whole_high = row.layout ? 0 : high / LANES;
-#pragma unroll
-    for (u32 i = 0; i < T::PACKETS; i++) {
-      const u32 packet = i * 32 + lane_id();
-      copy_async(stage + packet, from + i * 512, cache_policy(false), (i > 0 || packet >= whole_low) && packet < whole_high);
+#pragma unroll 1
+    for (u32 packet = whole_low + lane_id(); packet < whole_high; packet += 32) {
+      copy_async(stage + packet, (row.address & ~u64{15}) + start * sizeof(Bits) + packet * 16, cache_policy(false));
     }
-    commit_copies();
-    if (low == 0 && whole_high * LANES == high) return;
     const auto fetch_value = [&](u32 place) { reinterpret_cast<Bits*>(stage)[place] = row[start + place - lead()]; };
     if (low && lane_id() >= low && lane_id() < lesser(LANES, high)) fetch_value(lane_id());
 #pragma unroll 1
     for (u32 place = greater(whole_low, whole_high) * LANES + lane_id(); place < high; place += 32) fetch_value(place);
-  }
-
-  DEVICE typename T::Mask existing(u64 start) const {
-    const u32 low = start ? 0 : lead(), high = lesser<u64>(end() - start, T::WARP_VALUES);
-    typename T::Mask mask = T::ALL;
-    if (low == 0 && high == T::WARP_VALUES) return mask;
-#pragma unroll 2
-    for (u32 bit = 0; bit < T::VALUES; bit++) {
-      if (T::place_of(bit) - low >= high - low) mask ^= typename T::Mask{1} << bit;
-    }
-    return mask;
   }
 };
 
 constexpr u32 QUEUE_LENGTH = 128;
 
 // pick(tile, mask of the values that exist, the tile's first position) returns a mask of values. The whole warp
-// then calls take(has one, bits, position) until all are taken. The tiles pass through `stages`
-// buffers of dynamic shared memory, so the next ones load meanwhile.
+// then calls take(has one, bits, position) until all are taken. The tiles pass through `stages` buffers of
+// dynamic shared memory, one or two, so that the next can load meanwhile.
 template <class Bits, class Pick, class Take>
-DEVICE void sweep(const Course<Bits>& course, u32 stages, u16* queue, Pick pick, Take take) {
+DEVICE void sweep(const Course<Bits>& course, int stages, u16* queue, Pick pick, Take take) {
   using T = Tile<Bits>;
-  u32 slot = 0;
+  const u32 lane = lane_id(), tiles = ceil_div(course.end(), T::WARP_VALUES);
+  // The plain tiles, which are whole and contiguous, start with the first or the second.
+  const u32 first_plain = course.lead() != 0;
+  const u32 plain_tiles = course.row.layout ? 0 : greater<u64>(course.end() / T::WARP_VALUES, first_plain) - first_plain;
+  const u64 lane_address = (course.row.address & ~u64{15}) + lane * 16;
+  u32 loading = course.first, number = loading - stages * course.step;
 #pragma unroll 1
-  for (int turn = -stages; turn < 0 || course.start_of(turn) < course.end(); turn++) {
-    uint4* const stage = dynamic_shared + (slot * blockDim.x + warp_id() * 32) * (STAGE_BYTES / 16);
-    slot = slot + 1 == stages ? 0 : slot + 1;
+  for (int turn = -stages; turn < 0 || number < tiles; turn++, number += course.step, loading += course.step) {
+    uint4* const stage = dynamic_shared + ((turn & stages - 1) * blockDim.x + warp_id() * 32) * (STAGE_BYTES / 16);
     if (turn >= 0) {
-      await_copies(stages - 1);
+      typename T::Mask exists = T::ALL;
+      if (number - first_plain >= plain_tiles) {
+        exists = T::first_places(lesser<u64>(course.end() - u64{number} * T::WARP_VALUES, T::WARP_VALUES));
+        if (number == 0) exists &= ~T::first_places(course.lead());
+      }
+      stages == 1 ? await_copies<0>() : await_copies<1>();
       __syncwarp();
-      auto picked = pick(T{stage + lane_id()}, course.existing(course.start_of(turn)), turn * T::WARP_VALUES);
+      auto picked = pick(T{stage + lane}, exists, turn * T::WARP_VALUES);
       // A few picks are queued, so that every lane has one to take. Many keep the lanes busy as they are.
       const u32 total = warp_sum(count_bits(picked));
       const bool queued = total <= QUEUE_LENGTH;
       if (queued && total) {
-        for (u16* to = queue + warp_sum_before(count_bits(picked)); picked; to++) *to = T::place_of(pop_bit(picked));
+        for (u16* to = queue + warp_sum_before(count_bits(picked)); picked; to++) *to = pop_top_bit(picked) * 32 + lane;
         __syncwarp();
       }
-      for (u32 next = lane_id(); queued ? next - lane_id() < total : __any_sync(ALL_LANES, picked != 0); next += 32) {
+      const u32 rounds = queued ? ceil_div(total, 32) : ~warp_min(~count_bits(picked));
+#pragma unroll 1
+      for (u32 round = 0; round < rounds; round++) {
+const u32 next = round * 32 + lane;
         const bool live = queued ? next < total : picked != 0;
-        const u32 place = !live ? 0 : queued ? queue[next] : T::place_of(pop_bit(picked));
+        const u32 code = !live ? 0 : queued ? queue[next] : pop_bit(picked) * 32 + lane;
+        const u32 place = T::place_of(code / 32, code % 32);
         take(live, reinterpret_cast<const Bits*>(stage)[place], turn * T::WARP_VALUES + place);
       }
       __syncwarp();
     }
-    course.fetch(course.start_of(turn + stages), stage);
+    if (loading - first_plain < plain_tiles) {
+      const u64 from = lane_address + u64{loading} * u32(T::WARP_VALUES * sizeof(Bits));
+#pragma unroll
+      for (u32 i = 0; i < T::PACKETS; i++) copy_async(stage + i * 32 + lane, from + i * 512, cache_policy(false));
+    } else if (loading < tiles) {
+      course.fetch_any(u64{loading} * T::WARP_VALUES, stage);
+    }
+    commit_copies();
   }
 }

@@ -31,26 +31,25 @@ class Best {
   // Each warp has its share of k among its lanes' least keys, so the k-th key is no greater than the result.
   DEVICE Key bound_from_lanes(Key least) const {
     const u32 share = k + crew.warps() - 1 >> bit_width(crew.warps() - 1);
-    if (share > 32) return K::LAST;
-#pragma unroll
-    for (int run = 1; run < 32; run *= 2) {
-#pragma unroll
-      for (int gap = run; gap; gap /= 2) {
-        const Key other = __shfl_xor_sync(ALL_LANES, least, gap == run ? 2 * run - 1 : gap);
-        least = lane_id() & gap ? max(least, other) : min(least, other);
-      }
-    }
-    return __shfl_sync(ALL_LANES, least, share - 1);
-  }
+    return share > 32 ? K::LAST : __shfl_sync(ALL_LANES, warp_sort(least), share - 1);
+}
 
-  // Writes the first k of the shortlist to `chosen`, by rank.
+// Writes the first k of the shortlist to `chosen`, by rank.
   DEVICE void rank_shortlist(u32 count) const {
-    for (u32 i = crew.rank(); i < count; i += crew.size) {
-      const Entry mine = shortlist()[i];
+    // Spare threads share an entry's comparisons.
+    const u32 log_split = lesser(greater<int>(bit_width(crew.size - 1) - bit_width(count - 1), 0), 3), split = 1 << log_split;
+    for (u32 first = (crew.rank() & ~31) >> log_split; first < count; first += crew.size >> log_split) {
+      const u32 i = first + (lane_id() >> log_split), share = lane_id() & split - 1;
+      const Entry mine = shortlist()[lesser(i, count - 1)];
       u32 rank = 0;
-#pragma unroll 4
-      for (u32 other = 0; other < count; other++) rank += shortlist()[other].precedes(mine);
-      if (rank < k) chosen[rank] = mine.position;
+#pragma unroll 1
+      for (u32 other = 4 * share; other < count; other += 4 * split) {
+#pragma unroll
+        for (int j = 0; j < 4; j++) rank += shortlist()[other + j].precedes(mine) & other + j < count;
+      }
+#pragma unroll 1
+      for (u32 distance = 1; distance < split; distance *= 2) rank += __shfl_xor_sync(ALL_LANES, rank, distance);
+      if (i < count && share == 0 && rank < k) chosen[rank] = mine.position;
     }
     crew.sync();
   }

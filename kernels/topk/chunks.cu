@@ -2,7 +2,7 @@
 
 #include "topk/chunks.cuh"
 
-// A block takes a span of `turns` tiles for each warp.
+// A block takes a span of one tile for each warp.
 template <class Bits>
 DEVICE void along_rows(const ChunkParams& p) {
   constexpr u32 WARPS = STREAM_THREADS / 32;
@@ -12,13 +12,10 @@ DEVICE void along_rows(const ChunkParams& p) {
     const auto [number, span] = divide(work, p.spans);
     const auto row = level_of(p.levels, below, Row<Bits>::of(p.input, number), number);
     Bits* const out = global<Bits>(level.address + number * level.pitch);
-#pragma unroll 1
-    for (u32 turn = 0; turn < p.turns; turn++) {
-      const u64 tile = (span * p.turns + turn) * WARPS + warp_id();
-      if (tile * TILE_PACKETS >= row.packets()) break;
-      best_of_chunks<TILE_PACKETS / 32>(row, order_at(p.input, below), level.log_chunk, tile,
-                                        [&](u64 chunk, Bits key) { out[chunk] = key; });
-    }
+const u64 tile = span * WARPS + warp_id();
+    if (tile * TILE_PACKETS >= row.packets()) continue;
+    best_of_chunks<TILE_PACKETS / 32>(row, order_at(p.input, below), level.log_chunk, tile, p.cached,
+                                      [&](u64 chunk, Bits key) { out[chunk] = key; });
   }
 }
 

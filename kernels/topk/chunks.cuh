@@ -21,8 +21,9 @@ for (u32 i = 0; i < depth; i++) {
 DEVICE Order order_at(const Input& input, u32 depth) { return depth == 0 ? input.order : Order{}; }
 
 // A warp takes a tile of 32 * N packets, and calls store(chunk, key) for its chunks of at most as many.
+// `cached` says whether L2 should keep them for the second read.
 template <int N, class Bits, class Store>
-DEVICE void best_of_chunks(const Row<Bits>& row, const Order& order, u32 log_chunk, u64 tile, Store store) {
+DEVICE void best_of_chunks(const Row<Bits>& row, const Order& order, u32 log_chunk, u64 tile, bool cached, Store store) {
   using K = Keys<Bits>;
 const u32 log_packets = log_chunk - bit_width(K::LANES - 1), packets = 1 << log_packets;
   const u64 first = tile * (32 * N) + lane_id();
@@ -30,7 +31,7 @@ const u32 log_packets = log_chunk - bit_width(K::LANES - 1), packets = 1 << log_
   if (row.is_aligned() && (tile + 1) * (32 * N) <= row.n / K::LANES) {
     uint4 keys[N];
 #pragma unroll
-    for (int i = 0; i < N; i++) keys[i] = load_packet(row.address + first * 16 + i * 512);
+    for (int i = 0; i < N; i++) keys[i] = load_packet(row.address + first * 16 + i * 512, cache_policy(cached));
     K::convert(order, keys);
 #pragma unroll
     for (int i = 0; i < N; i++) best[i] = K::least(keys[i]);
@@ -39,7 +40,7 @@ const u32 log_packets = log_chunk - bit_width(K::LANES - 1), packets = 1 << log_
 #pragma unroll 1
     for (u32 pair = 0; pair < N; pair += 2) {
       uint4 keys[2];
-      row.template load_keys<false>(order, first + pair * 32, 32, keys);
+      row.load_keys(order, first + pair * 32, 32, keys);
 #pragma unroll
       for (int i = 0; i + 2 < N; i++) best[i] = best[i + 2];
       best[N - 2] = K::least(keys[0]), best[N - 1] = K::least(keys[1]);

@@ -55,7 +55,7 @@ DEVICE void count_segments(const FilterParams& p) {
     for (u64 first = segment.start(); first < segment.end(); first += S::STEP) {
       uint4 keys[S::PACKETS];
       u32 better, equal;
-      segment.row.template load_keys<false>(p.input.order, first + threadIdx.x, STREAM_THREADS, keys);
+      segment.row.load_keys(p.input.order, first + threadIdx.x, STREAM_THREADS, keys);
       segment.mark(keys, better, equal);
       betters += count_bits(better), equals += count_bits(equal);
     }
@@ -85,7 +85,7 @@ DEVICE void write_segments(const FilterParams& p) {
     for (u64 first = segment.start(); first < segment.end(); first += S::STEP) {
       uint4 keys[S::PACKETS];
       u32 taken, equal;
-      segment.row.template load_keys<true>(p.input.order, first + threadIdx.x * S::PACKETS, 1, keys);
+      segment.row.load_keys(p.input.order, first + threadIdx.x * S::PACKETS, 1, keys);
       segment.mark(keys, taken, equal);
       // One scan counts both, 16 bits each.
       u32 total;

@@ -3,10 +3,10 @@ use bytemuck::{Pod, Zeroable};
 
 pub const NORM_THREADS: u32 = 256;
 /// The resident kernel moves its input in groups of this many 16-byte packets for each thread.
-pub const GROUP_PACKETS: u32 = 4;
-/// Groups that it keeps in registers: as many as fit beside 4 lanes' sums, and beside 8 lanes'.
-pub const REGISTER_GROUPS_WIDE: u32 = 10;
-pub const REGISTER_GROUPS_NARROW: u32 = 8;
+pub const GROUP_PACKETS: u32 = 8;
+/// Groups that it keeps in registers: as many as fit beside 4 lanes' sums, and beside 8 lanes'. Fusions cost one.
+pub const REGISTER_GROUPS_WIDE: u32 = 5;
+pub const REGISTER_GROUPS_NARROW: u32 = 4;
 /// Packets that a thread of the two-pass kernels loads before it uses the first.
 pub const PASS_PACKETS: u32 = 4;
 /// Bytes of one channel's partial sums.

@@ -90,6 +90,10 @@ pub struct BracketParams {
     pub prefetch_tiles: u32,
     /// Staging buffers for each warp.
     pub stages: u32,
+    /// Whether each block of a team draws only a share of the sample.
+    pub shares_sample: u32,
+    /// Where in dynamic shared memory the scratch starts, after the sample or the gathered keys.
+    pub scratch_packet: u32,
     /// Keys from one team's `gathered` to the next.
     pub gather_pitch: u32,
     /// Half the bracket's width, in standard deviations of a sample's rank. Negative makes it miss.

@@ -40,8 +40,8 @@ pub struct ChunkParams {
     /// The kernel writes the last of `depth` levels.
     pub levels: [Level; MOST_LEVELS],
     pub depth: u32,
-    /// The tiles that a warp takes in one piece of work.
-    pub turns: u32,
+    /// Whether L2 should keep what is read.
+    pub cached: u32,
     /// Pieces of work in a row.
     pub spans: Divisor,
 }
@@ -52,7 +52,9 @@ pub struct ChooseParams {
     pub input: Input,
     pub results: Results,
     pub levels: [Level; MOST_LEVELS],
-    pub depth: u64,
+    pub depth: u32,
+    /// Whether L2 should keep the row while the block works out its top level.
+    pub cached: u32,
     pub grouping: Grouping,
 }
 

@@ -37,9 +37,10 @@ impl Bracket {
         };
         // An SM has registers for 512 threads. With rows to spare, two blocks overlap each other's slow steps.
         let roomy = gpu.shared_bytes >= 512 * STAGE_BYTES + STATIC_BYTES;
-        let threads: u64 = if roomy && input.rows <= sms { 512 } else { 256 };
+        let small = input.rows * input.n * size <= sms * 256 * u64::from(STAGE_BYTES);
+        let threads = knob("BR_THREADS", if roomy && input.rows <= sms && !small { 512 } else { 256 });
         let most_blocks = if gpu.cooperative && input.rows <= sms { sms } else { 2 * sms };
-        let per_sm = if threads == 512 { 1 } else { 2 };
+        let per_sm = if threads >= 512 { 1 } else { 2 };
         let stages =
             (gpu.shared_bytes / per_sm).saturating_sub(STATIC_BYTES) / (threads as u32 * STAGE_BYTES);
         let stages = stages.clamp(1, knob("STAGES", 2) as u32);
@@ -47,8 +48,7 @@ impl Bracket {
         let board_bytes = u64::from(BOARD_BYTES + 3 * 8 * all_bins);
         let mut parts =
             (most_blocks / input.rows).min((input.n * size).div_ceil(threads * tile_bytes)).max(1);
-        if input.rows
-            * (board_bytes + threads * u64::from(STAGE_BYTES) / 2 + parts * u64::from(PROGRESS_BYTES))
+        if input.rows * (board_bytes + (input.n / 8).min(16_384) * size + parts * u64::from(PROGRESS_BYTES))
             > self.bytes / 4 * 3
         {
             parts = 1;
@@ -59,12 +59,22 @@ impl Bracket {
         let blocks = teams * parts;
         let stepwise = parts > 1 && !(gpu.cooperative && blocks <= sms);
 
-        // Half the staging memory holds the sample, and later the gathered keys.
-        let room = threads * u64::from(STAGE_BYTES) / 2 / size.max(4);
-        let samples = knob("SAMPLES", if input.n < 1 << 22 { 8 * threads } else { room }).min(room);
+        // The staging memory first holds the sample, and last the gathered keys, each beside scratch.
+        let shared_bytes = u64::from(stages.max(knob("SMEM_STAGES", 1) as u32) * STAGE_BYTES) * threads;
+        let key_bytes = shared_bytes - threads * u64::from(STAGE_BYTES) / 2;
+        let room = 1 << (key_bytes / size).min(16_384).ilog2();
+        // A larger sample takes longer, and leaves fewer candidates.
+        let samples = match input.n / parts {
+            ..16_384 => 2048,
+            16_384..131_072 => 4096,
+            131_072..524_288 => 8192,
+            _ => 16_384,
+        };
+        let samples = knob("SAMPLES", samples).min(room);
+        let shares_sample = parts > 1 && knob("SHARE", u64::from(samples > 2048)) == 1;
         let gather_capacity = (input.n / 512).clamp(64, knob("GATHER", room)) / 16 * 16;
         let gather_pitch =
-            (u64::from(targets.count) * gather_capacity).max(if parts > 1 { samples } else { 0 });
+            (u64::from(targets.count) * gather_capacity).max(if shares_sample { samples } else { 0 });
         let mut arena = Arena { next: self.start };
         let mut p = BracketParams {
             input,
@@ -76,6 +86,8 @@ impl Bracket {
             gather_capacity: gather_capacity as u32,
             parts: parts as u32,
             stages,
+            shares_sample: shares_sample.into(),
+            scratch_packet: (key_bytes / 16) as u32,
             log_samples: samples.ilog2(),
             // A third of L2, which DRAM fills in about the time that the pivots take.
             prefetch_tiles: knob("PREFETCH", gpu.l2_bytes / 3 / (blocks * threads * tile_bytes)).min(32)
@@ -95,7 +107,7 @@ impl Bracket {
         let launches = if stepwise { 4 + (8 * size as u32).div_ceil(bins.ilog2()) } else { 1 };
         let launch = |launch| {
             Launch::new(kernel, blocks, threads as u32, &BracketParams { launch, ..p })
-                .shared(stages * threads as u32 * STAGE_BYTES)
+                .shared(shared_bytes as u32)
                 .cooperative(parts > 1 && !stepwise)
         };
         (0..launches).map(launch).collect()

@@ -75,8 +75,9 @@ impl OnChip {
                 + threads / 32 * u64::from(SCRATCH_WARP_BYTES)
                 + (8 * threads).min(MOST_BINS.into()) * 4
                 + threads * u64::from(LIST_BYTES_PER_THREAD);
-            // An odd number of packets puts neighbouring rows in different banks.
-            let bytes = ((key_bytes + scratch + extra_bytes).div_ceil(16) | 1) * 16;
+            // Whole lines suit asynchronous copies. An odd number of packets puts side-by-side rows in different banks.
+            let bytes =
+                (key_bytes + scratch + extra_bytes).next_multiple_of(128) + if side_by_side { 16 } else { 0 };
             let fits = bytes * rows_per_block <= gpu.shared_bytes.into()
                 && keys <= threads * u64::from(MOST_KEYS_PER_THREAD);
             let grouping = Grouping {
@@ -104,6 +105,11 @@ impl OnChip {
         fewer.find_map(|threads| {
             if threads == 32 { fit(32, 4, false) } else { None }.or_else(|| fit(threads, 1, false))
         })
+    }
+
+    /// The rows that a GPU works on at once. The kernels have registers for 1,024 threads on an SM.
+    pub fn rows_at_once(&self, gpu: &Gpu) -> u64 {
+        u64::from(gpu.sms * (1024 / self.grouping.threads).min(gpu.shared_bytes / self.grouping.bytes))
     }
 
     pub fn launch(&self, kernel: Kernel, rows: &Rows, parameters: &impl Pod) -> Launch {

@@ -113,12 +113,18 @@ pub fn plan(problem: &TopK, gpu: &Gpu, arena: &mut Arena) -> Vec<Launch> {
         }
         Strategy::Choose { log_chunks, chip } => {
             (p.levels, p.depth, p.grouping) =
-                (levels(problem, &log_chunks, arena), log_chunks.len() as u64, chip.grouping);
-            // With many short rows, one group's choosing overlaps the others' reading.
-            let many = input.rows * u64::from(chip.grouping.threads) >= u64::from(gpu.sms) * 1024;
+                (levels(problem, &log_chunks, arena), log_chunks.len() as u32, chip.grouping);
+            // A group can work out its own chunks' keys, so that its choosing overlaps the others' reading. That pays
+            // for many short rows, which L2 then holds, and for very long ones that keep the GPU full to the end.
+            let (row_bytes, at_once) = (input.n * rows.dtype.size(), chip.rows_at_once(gpu));
+            let many_short = row_bytes <= 1 << 18 && input.rows >= at_once;
+            let even_long = row_bytes >= 1 << 22 && (input.rows - 1) % at_once >= at_once * 3 / 4;
             let fused = p.depth == 1
                 && input.contiguous != 0
-                && knob("FUSED", u64::from(many && input.n * rows.dtype.size() <= 1 << 18)) == 1;
+                && knob("FUSED", u64::from(many_short || even_long)) == 1;
+            p.cached =
+                knob("CACHED", u64::from(fused && many_short || input.rows * row_bytes <= gpu.l2_bytes / 2))
+                    as u32;
             let mut launches = Vec::new();
             if fused {
                 p.levels[0].address = 0;
@@ -132,21 +138,27 @@ pub fn plan(problem: &TopK, gpu: &Gpu, arena: &mut Arena) -> Vec<Launch> {
     }
 }
 
-fn write_level(problem: &TopK, choose: &ChooseParams, depth: u64) -> Launch {
+fn write_level(problem: &TopK, choose: &ChooseParams, depth: u32) -> Launch {
     let ChooseParams { input, levels, .. } = *choose;
-    let length = |depth: u64| {
+    let length = |depth: u32| {
         levels[..depth as usize].iter().fold(input.n, |n, level| n.div_ceil(1 << level.log_chunk))
     };
-    let turns = knob("TURNS", 1);
+
     let (variant, spans, blocks) = if depth == 1 && rows::lie_side_by_side(&problem.rows) {
         ("across_", input.rows, (input.rows * length(1)).div_ceil(STREAM_THREADS.into()))
     } else {
-        let span_bytes = turns * u64::from(TILE_PACKETS * 16 * STREAM_THREADS / 32);
+        let span_bytes = u64::from(TILE_PACKETS * 16 * STREAM_THREADS / 32);
         let spans = (length(depth - 1) * problem.rows.dtype.size()).div_ceil(span_bytes);
         ("along_", spans, input.rows * spans)
     };
     let kernel = kernels::TOPK_CHUNKS.variant(&[variant, rows::width(problem.rows.dtype)]);
-    let p = ChunkParams { input, levels, depth: depth as u32, turns: turns as u32, spans: spans.into() };
+    let p = ChunkParams {
+        input,
+        levels,
+        depth,
+        cached: choose.cached | u32::from(depth > 1),
+        spans: spans.into(),
+    };
     Launch::new(kernel, blocks, STREAM_THREADS, &p)
 }
 

@@ -77,6 +77,7 @@ fn parameters(problem: &BatchNorm, backward: bool, workspace: &Workspace) -> Nor
         cumulative: cumulative.into(),
         advances: (problem.batches_tracked != 0 && !cumulative).into(),
 
+        tune: knob("BN_TUNE", 0) as u32,
         position_dims: problem.ndim as u32 - 1,
         ..Zeroable::zeroed()
     };
@@ -162,7 +163,7 @@ impl Planner<'_> {
         let p = NormParams {
             tiling,
             ring_groups,
-            prefetch_groups: (knob("BN_PREFETCH", 3) as u32).min(tiling.groups),
+            prefetch_groups: (knob("BN_PREFETCH", 1) as u32).min(tiling.groups),
             ..p
         };
         let module = if backward { &kernels::BATCHNORM_BACKWARD } else { &kernels::BATCHNORM_FORWARD };
