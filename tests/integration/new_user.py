@@ -15,10 +15,10 @@ ROOT = Path(__file__).parents[2]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def snippets():
-    """The manual's code blocks, as (heading, language, code)."""
+def snippets(page="docs/integration.md"):
+    """A page's code blocks, as (heading, language, code)."""
     heading = None
-    text = (ROOT / "docs/integration.md").read_text()
+    text = (ROOT / page).read_text()
     for title, language, code in re.findall(
         r"^#+ ([^\n]*)|^```(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL
     ):
