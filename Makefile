@@ -54,12 +54,12 @@ bench: install .venv/has-charts $(GPU)
 	python -m bench.draw build/bench
 
 wheel: .venv/has-build $(NVCC)
-	rm -f dist/ferrostat-*.whl
+	@rm -f dist/ferrostat-*.whl
 	@echo "Building ferrostat. The first time, its kernels take some minutes."
-	$(PIP) wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
+	@$(PIP) wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
 
 install: wheel
-	$(PIP) install --quiet --no-deps --force-reinstall dist/ferrostat-*.whl
+	@$(PIP) install --quiet --no-deps --force-reinstall dist/ferrostat-*.whl
 
 WHEEL ?= dist/ferrostat-*.whl
 test-gpu:
@@ -77,12 +77,13 @@ clean:
 
 .venv/ready:
 	$(PYTHON) -m venv .venv
-	$(PIP) install --quiet 'pip>=25.1'
+	@$(PIP) install --quiet 'pip>=25.1'
 	@touch $@
 
 # One of pyproject.toml's dependency groups.
 .venv/has-%: pyproject.toml .venv/ready
-	$(PIP) install --quiet --group $*
+	@echo "Fetching the $* packages into .venv"
+	@$(PIP) install --quiet --group $*
 	@touch $@
 
 # NVIDIA's wheels as a toolkit: at a path known beforehand, and with the links that CMake looks for.
