@@ -52,7 +52,7 @@ struct Statistics {
   }
 
   static DEVICE Statistics of_batch(const NormParams& p, const Moments& m) {
-    return of(p, m.mean(), m.count == 0 ? 0 : m.deviations() / m.count);
+    return of(p, m.mean(), m.deviations() * m.share());
   }
 
   static DEVICE Statistics running(const NormParams& p, const Inputs& in) { return of(p, in.running_mean, in.running_var); }
@@ -100,7 +100,7 @@ const Real mean = s.mean;
   static DEVICE Coefficients backward(const NormParams& p, const Inputs& in, const Statistics& s, const Moments& m) {
     Coefficients k = forward(in, s);
     if (p.training && m.count > 0) {
-      const double share = k.scale / m.count;
+      const double share = k.scale * m.share();
       const double slope = -m.squares * s.inverse_deviation * s.inverse_deviation * share;
       k.slope = slope;
       k.offset = (k.mean - s.mean) * slope - m.sum * share;
@@ -118,7 +118,7 @@ DEVICE void conclude_forward(const NormParams& p, u32 c, const Inputs& in, const
   const double momentum = p.cumulative ? 1 / double(*global<const i64>(p.batches_tracked) + 1) : p.momentum;
   store_real(p.running_mean, p.running_type, c, (1 - momentum) * in.running_mean + momentum * s.mean);
   if (m.count == 1) return;
-  const double unbiased = m.deviations() / (m.count - 1);
+  const double unbiased = m.deviations() * __drcp_rn(m.count - 1);
   store_real(p.running_var, p.running_type, c, (1 - momentum) * in.running_var + momentum * unbiased);
 }
 

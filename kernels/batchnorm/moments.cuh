@@ -19,20 +19,28 @@ struct alignas(16) Moments {
     count += other.count;
   }
 
-  DEVICE double mean() const { return count == 0 ? 0 : shift + sum / count; }
+  DEVICE double share() const { return count == 0 ? 0 : __drcp_rn(count); }
+  DEVICE double mean() const { return count == 0 ? 0 : shift + sum * share(); }
 
   // The sum of squared deviations from the mean. A NaN stays one.
   DEVICE double deviations() const {
-    const double result = count == 0 ? 0 : squares - sum * (sum / count);
+    const double result = squares - sum * (sum * share());
     return result < 0 ? 0 : result;
   }
 
   // Leaves the total of each `lanes` neighbours in the first of them.
   DEVICE void add_lanes(u32 lanes) {
-    #pragma unroll 1
-for (u32 distance = 1; distance < lanes; distance *= 2) {
-      const auto down = [=](double x) { return __shfl_down_sync(ALL_LANES, x, distance); };
-      add({down(count), down(shift), down(sum), down(squares)});
+    if (lanes == 1) return;
+    // About the first shift among them, the sums simply add.
+    const u32 first = lane_id() & ~(lanes - 1), filled = __ballot_sync(ALL_LANES, count != 0) >> first;
+    Moments total{1, __shfl_sync(ALL_LANES, shift, first + __ffs(filled) - 1)};
+    total.add(*this);
+    shift = total.shift, sum = total.sum, squares = total.squares;
+#pragma unroll 1
+    for (u32 distance = 1; distance < lanes; distance *= 2) {
+      count += __shfl_down_sync(ALL_LANES, count, distance);
+      sum += __shfl_down_sync(ALL_LANES, sum, distance);
+      squares += __shfl_down_sync(ALL_LANES, squares, distance);
     }
   }
 };

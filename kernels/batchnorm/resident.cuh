@@ -62,33 +62,30 @@ class Resident {
     const u64 policy = cache_policy(read_again);
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) {
-      copy_async(cell(i), group.at[i].address(p, INPUT), policy, group.at[i].live);
-      if (BACKWARD) copy_async(cell(ITEMS + i), group.at[i].address(p, SECOND), policy, group.at[i].live);
+      copy_async(cell(0), i * NORM_THREADS, group.at[i].address(p, INPUT), policy, group.at[i].live);
+      if (BACKWARD) copy_async(cell(0), (ITEMS + i) * NORM_THREADS, group.at[i].address(p, SECOND), policy, group.at[i].live);
     }
   }
 
   DEVICE bool is_dropped(u32 group) const { return group >= KEPT && group + ring < groups; }
 
-  // Registers cannot be indexed, so this branches to the group's own code.
-  template <int FROM = 0, int TO = KEPT>
+  // Moves a group between the head of the ring and its registers. Registers cannot be indexed, so there is an
+  // instruction for each, and predicates cost less than branches.
   DEVICE void transfer(u32 group, bool to_registers) {
-    if constexpr (TO - FROM > 1) {
-      constexpr int MIDDLE = (FROM + TO) / 2;
-      group < MIDDLE ? transfer<FROM, MIDDLE>(group, to_registers)
-                     : transfer<MIDDLE, TO>(group, to_registers);
-    } else {
+#pragma unroll
+    for (int which = 0; which < KEPT; which++) {
 #pragma unroll
       for (int i = 0; i < GROUP_PACKETS; i++) {
-        uint4& r = kept[FROM][i];
+        uint4& r = kept[which][i];
         const u32 shared = __cvta_generic_to_shared(cell(i));
         if (to_registers) {
-          asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                       : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
-                       : "r"(shared)
+          asm volatile("{.reg .pred p; setp.eq.u32 p, %5, %6; @p ld.volatile.shared.v4.b32 {%0, %1, %2, %3}, [%4];}"
+                       : "+r"(r.x), "+r"(r.y), "+r"(r.z), "+r"(r.w)
+                       : "r"(shared), "r"(group), "r"(which)
                        : "memory");
         } else {
-          asm volatile("st.shared.v4.b32 [%4], {%0, %1, %2, %3};" ::"r"(r.x), "r"(r.y), "r"(r.z), "r"(r.w),
-                       "r"(shared)
+          asm volatile("{.reg .pred p; setp.eq.u32 p, %5, %6; @p st.shared.v4.b32 [%4], {%0, %1, %2, %3};}" ::"r"(r.x),
+                       "r"(r.y), "r"(r.z), "r"(r.w), "r"(shared), "r"(group), "r"(which)
                        : "memory");
         }
       }

@@ -100,6 +100,7 @@ DEVICE u32 count_bits(u32 mask) { return __popc(mask); }
 DEVICE u32 count_bits(u64 mask) { return __popcll(mask); }
 
 DEVICE u64 atomic_add(u64* to, u64 x) { return atomicAdd(reinterpret_cast<unsigned long long*>(to), x); }
+DEVICE void atomic_max(u32* to, u32 x) { atomicMax(to, x); }
 DEVICE void atomic_max(u64* to, u64 x) { atomicMax(reinterpret_cast<unsigned long long*>(to), x); }
 
 // Every kernel that may be launched early, or precede one that is, starts with this. It waits until the
@@ -148,15 +149,27 @@ DEVICE void store_packet(u64 address, uint4 r, u64 policy, bool wanted) {
 }
 
 // Starts a copy of 16 bytes to shared memory. The same thread may read them after await_copies.
-DEVICE void copy_async(uint4* to, u64 from, u64 policy, bool wanted = true) {
+DEVICE void copy_async(uint4* to, u64 from) {
 #if __CUDA_ARCH__ >= 800
   const u32 shared = __cvta_generic_to_shared(to);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(from) : "memory");
+#else
+  *to = __ldcg(global<const uint4>(from));
+#endif
+}
+
+// The same with a policy, to `base + offset`, where the offset is a constant.
+DEVICE void copy_async(uint4* base, int offset, u64 from, u64 policy, bool wanted = true) {
+#if __CUDA_ARCH__ >= 800
+  // ptxas 13.0 emits an illegal instruction if it can split this address into a thread's and a warp's part.
+  // The mask prevents that, and changes nothing outside a cluster.
+  const u32 shared = (u32(__cvta_generic_to_shared(base)) & 0xffffff) + offset * 16;
   asm volatile(
       "{.reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;}" ::"r"(shared),
       "l"(from), "l"(policy), "r"(u32{wanted})
       : "memory");
 #else
-  if (wanted) *to = load_packet(from, policy);
+  if (wanted) copy_async(base + offset, from);
 #endif
 }
 

@@ -11,10 +11,10 @@ DEVICE void fetch(const G& group, const Row<Bits>& row, KeySpan<Bits> to, bool i
   constexpr u32 LANES = Keys<Bits>::LANES, IN_FLIGHT = 8;
   u32 done = 0;
   if (in_packets && row.is_aligned()) {
-    const u64 policy = cache_policy(true);
+    
     #pragma unroll 2
 for (u32 i = group.rank(); i < to.count / LANES; i += group.size) {
-      copy_async(to.packets + i, row.address + index(i * LANES) * sizeof(Bits), policy);
+      copy_async(to.packets + i, row.address + index(i * LANES) * sizeof(Bits));
     }
     commit_copies();
     done = to.count / LANES * LANES;

@@ -5,6 +5,8 @@
 //    list of candidates. Values equal to a pivot are only counted, so ties take no room.
 // 3. Further steps narrow the range by histograms of the candidates, until few enough remain to gather.
 //
+// A row short enough to stay in the team's shared memory skips the sample, and starts from the whole range.
+//
 // The sample affects only the time. If the bracket missed, or a warp's list overflowed, the later steps
 // sweep the row itself instead of the list. Every block takes the same decisions from the same totals.
 #pragma once
@@ -22,12 +24,13 @@ class Bracket {
   using Key = typename K::Key;
   using T = Tile<Bits>;
   using Mask = typename T::Mask;
-  static constexpr u32 BINS = TARGETS == 1 ? BINS_FOR_ONE : BINS_FOR_EACH;
-  // A block gathers this many keys in its bins, to spare each a trip to the team's counter.
+  
+  static constexpr u32 LOG_BINS = TARGETS == 1 ? LOG_BINS_FOR_ONE : LOG_BINS_FOR_EACH, BINS = 1 << LOG_BINS;
+// A block gathers this many keys in its bins, to spare each a trip to the team's counter.
   static constexpr u32 BATCH = BINS * 4 / sizeof(Bits);
 
   // So few gathered keys are ranked by counting.
-  static constexpr u32 FEW = 192;
+  static constexpr u32 FEW = 256;
 
   // What a target's next sweep does with the keys in its range.
   enum Task : u32 {
@@ -54,7 +57,7 @@ class Bracket {
     bool missed;
 
     DEVICE u32 shift() const {
-      return greater<int>(bit_width(range.high - range.low) - bit_width(BINS - 1), 0);
+      return greater<int>(bit_width(range.high - range.low) - LOG_BINS, 0);
     }
   };
 
@@ -79,7 +82,8 @@ u32 outside;
   Shared& shared;
   const Team<TARGETS * BINS> team;
   const u32 targets = TARGETS == 1 ? 1 : p.targets.count;
-  const u32 warps = blockDim.x / 32, first_tile = team.part * warps + warp_id(), tile_step = p.parts * warps;
+  const bool holds_row = TARGETS == 1 && p.holds_row;
+const u32 warps = blockDim.x / 32, first_tile = team.part * warps + warp_id(), tile_step = p.parts * warps;
   const u64 list_start = u64{blockIdx.x * warps + warp_id()} * p.list_capacity;
   Row<Bits> row;
 
@@ -111,17 +115,39 @@ if (p.shares_sample) from = {reinterpret_cast<u64>(gathered(0)), sample.count, n
     __syncthreads();
   }
 
+  // A warp's only tile, as keys, if the whole row stays in the team's shared memory.
+  DEVICE uint4* held_tile() const { return dynamic_shared + (blockDim.x + warp_id() * 32) * (STAGE_BYTES / 16); }
+
+  // With the row on the chip, a bracket would cost more than it saves. Every key is then a candidate.
+  DEVICE void hold_row() const {
+    const u64 start = u64{first_tile} * T::WARP_VALUES;
+    const KeySpan<Bits> keys{held_tile(), u32(lesser<u64>(row.n - lesser(start, row.n), T::WARP_VALUES))};
+    const Group<> warp{32};
+    fetch(warp, row, keys, true, [&](u32 i) { return start + i; });
+    __syncthreads();
+    const bool has_last = __any_sync(ALL_LANES, keys.convert(warp, p.input.order).high == K::LAST);
+    constexpr u32 SHIFT = K::WIDTH > LOG_BINS ? K::WIDTH - LOG_BINS : 0;
+    keys.for_each(warp, [&](Key key, u32 at) { atomicAdd(at < keys.count ? &shared.bins[0][key >> SHIFT] : &shared.outside, 1); });
+    const u32 nans = has_last && K::is_float(p.input.order) ? keys.count_last(warp) : 0;
+    if (lane_id() == 0) {
+      if (nans) atomic_add(&shared.board.nans, nans);
+      shared.progress.list_lengths[warp_id()] = keys.count;
+    }
+  }
+
   DEVICE void begin() const {
     clear_bins();
-    if (threadIdx.x < targets) search(threadIdx.x) = Search{};
+    if (threadIdx.x < targets) search(threadIdx.x) = Search{{}, {0, K::LAST}};
     if (threadIdx.x == 0) shared.board = Board{}, shared.progress.step = 0, shared.progress.finished = false;
-    load_sample();
-    find_pivots<Bits>(p, row.n, targets,
+    if (holds_row) return hold_row();
+load_sample();
+find_pivots<Bits>(p, row.n, targets,
         [&](u32 t, bool is_high, Key key) {
           (is_high ? search(t).pivots.high : search(t).pivots.low) = key;
           (is_high ? search(t).range.high : search(t).range.low) = key;
-        });
+            });
     __syncthreads();
+    first_sweep();
   }
 
   // DRAM would be idle while the pivots are found.
@@ -211,13 +237,13 @@ const auto pick = [&](const T& tile, Mask exists, u32 position) {
   template <class Visit>
   DEVICE void scan_list(u32 length, Range<Key> range, Visit visit) const {
     constexpr u32 BATCH = K::LANES < 4 ? 8 : 32 / K::LANES;
-    const Bits* const list = global<const Bits>(p.lists) + list_start;
+    const Bits* const list = holds_row ? reinterpret_cast<Bits*>(held_tile()) : reinterpret_cast<Bits*>(p.lists) + list_start;
     const u32 packets = ceil_div(length, K::LANES);
     for (u32 first = lane_id(); first < packets; first += 32 * BATCH) {
       uint4 keys[BATCH];
       u32 mask = 0;
 #pragma unroll
-      for (u32 i = 0; i < BATCH; i++) keys[i] = __ldca(reinterpret_cast<const uint4*>(list) + lesser(first + i * 32, packets - 1));
+      for (u32 i = 0; i < BATCH; i++) keys[i] = reinterpret_cast<const uint4*>(list)[lesser(first + i * 32, packets - 1)];
 #pragma unroll
       for (u32 i = 0; i < BATCH; i++) K::mark(mask, i * K::LANES, keys[i], range.low, range.high - range.low);
       while (mask) {
@@ -233,7 +259,7 @@ const auto pick = [&](const T& tile, Mask exists, u32 position) {
     const Range<Key> range = s.range, pivots = s.pivots;
     const Task task = s.task;
     const u32 shift = s.shift(), length = shared.progress.list_lengths[warp_id()];
-    const bool from_list = !s.missed && length <= p.list_capacity;
+    const bool from_list = !s.missed && (holds_row || length <= p.list_capacity);
     Bits* const batch = reinterpret_cast<Bits*>(shared.bins[t]);
     // Maxima, of which the second and third are of inverses.
     u64 lower = 0, upper = 0, index = 0;
@@ -254,10 +280,10 @@ const auto pick = [&](const T& tile, Mask exists, u32 position) {
         upper = greater(upper, ~u64{key});
       }
     };
-    const auto is_tie = [&](Key key) { return key == pivots.low || key == pivots.high; };
+    const auto is_tie = [&](Key key) { return !holds_row && (key == pivots.low || key == pivots.high); };
     if (from_list) {
       scan_list(length, range, [&](Key key, u32 slot) {
-        if (!is_tie(key)) visit(key, 1, [&] { return index_at(global<const u32>(p.positions)[list_start + slot]); });
+        if (!is_tie(key)) visit(key, 1, [&] { return holds_row ? u64{first_tile} * T::WARP_VALUES + slot : index_at(global<const u32>(p.positions)[list_start + slot]); });
       });
     } else {
       const auto pick = [&](const T& tile, Mask exists, u32) {
@@ -345,7 +371,7 @@ const auto pick = [&](const T& tile, Mask exists, u32 position) {
     const Range<Key> range = s.range;
     const uint4* const from = reinterpret_cast<const uint4*>(gathered(t));
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < keys.count / K::LANES; i += blockDim.x) copy_async(keys.packets + i, u64(from + i), cache_policy(true));
+    for (u32 i = threadIdx.x; i < keys.count / K::LANES; i += blockDim.x) copy_async(keys.packets + i, u64(from + i));
     commit_copies();
     const u32 last = keys.count / K::LANES * K::LANES + threadIdx.x;
     if (threadIdx.x < K::LANES) keys[last] = last < keys.count ? __ldcg(gathered(t) + last) : K::LAST;
@@ -357,12 +383,17 @@ const auto pick = [&](const T& tile, Mask exists, u32 position) {
       const Key upper = next > rank ? find_next(crew, keys, rank, found) : found.key;
       if (threadIdx.x == 0) s.answer.lower = found.key, s.answer.upper = upper;
     } else if (threadIdx.x < keys.count) {
+      // The key of a rank is the greatest that no more keys than that precede.
       const Key key = keys[threadIdx.x];
-      u32 less = 0;
+      u32 less[2] = {};
 #pragma unroll 4
-      for (u32 i = 0; i < keys.count; i++) less += keys[i] < key || (keys[i] == key && i < threadIdx.x);
-      if (less == rank) s.answer.lower = key;
-      if (less == next) s.answer.upper = key;
+      for (u32 i = 0; i < keys.packet_count(); i++) {
+        const uint4 packet = keys.packets[i];
+#pragma unroll
+        for (int lane = 0; lane < K::LANES; lane++) less[lane % 2] += K::lane(packet, lane) < key;
+      }
+      if (less[0] + less[1] <= rank) atomic_max(&s.answer.lower, key);
+      if (less[0] + less[1] <= next) atomic_max(&s.answer.upper, key);
     }
     __syncthreads();
     if (threadIdx.x == 0) settle(s, s.answer.lower, s.answer.upper);
@@ -440,7 +471,7 @@ const auto pick = [&](const T& tile, Mask exists, u32 position) {
       if (together) arrived = grid.barrier_arrive();
       prefetch();
       if (together && p.shares_sample) grid.barrier_wait(std::move(arrived));
-      if (row.n) begin(), first_sweep();
+      if (row.n) begin();
       if (together && !p.shares_sample) grid.barrier_wait(std::move(arrived));
       if (row.n == 0) return;
     }

@@ -154,7 +154,7 @@ struct Course {
     const u32 whole_low = row.layout ? 0 : low != 0, whole_high = row.layout ? 0 : high / LANES;
 #pragma unroll 1
     for (u32 packet = whole_low + lane_id(); packet < whole_high; packet += 32) {
-      copy_async(stage + packet, (row.address & ~u64{15}) + start * sizeof(Bits) + packet * 16, cache_policy(false));
+      copy_async(stage + packet, (row.address & ~u64{15}) + start * sizeof(Bits) + packet * 16);
     }
     const auto fetch_value = [&](u32 place) { reinterpret_cast<Bits*>(stage)[place] = row[start + place - lead()]; };
     if (low && lane_id() >= low && lane_id() < lesser(LANES, high)) fetch_value(lane_id());
@@ -210,7 +210,7 @@ const u32 next = round * 32 + lane;
     if (loading - first_plain < plain_tiles) {
       const u64 from = lane_address + u64{loading} * u32(T::WARP_VALUES * sizeof(Bits));
 #pragma unroll
-      for (u32 i = 0; i < T::PACKETS; i++) copy_async(stage + i * 32 + lane, from + i * 512, cache_policy(false));
+      for (u32 i = 0; i < T::PACKETS; i++) copy_async(stage + lane, i * 32, from + i * 512, cache_policy(false));
     } else if (loading < tiles) {
       course.fetch_any(u64{loading} * T::WARP_VALUES, stage);
     }

@@ -22,8 +22,8 @@ pub const MOST_NETWORK: usize = 64;
 
 /// The targets that the bracket kernel looks for in one pass, and its bins for one target and for several.
 pub const MOST_BRACKETS: u32 = 4;
-pub const BINS_FOR_ONE: u32 = 1024;
-pub const BINS_FOR_EACH: u32 = 512;
+pub const LOG_BINS_FOR_ONE: u32 = 10;
+pub const LOG_BINS_FOR_EACH: u32 = 9;
 /// Shared memory in which a thread of the bracket kernel keeps its packets, and its part of the sample.
 pub const STAGE_BYTES: u32 = 128;
 pub const BOARD_BYTES: u32 = 256;
@@ -90,6 +90,9 @@ pub struct BracketParams {
     pub prefetch_tiles: u32,
     /// Staging buffers for each warp.
     pub stages: u32,
+    /// Whether each warp keeps its only tile in the second staging buffer.
+    pub holds_row: u32,
+    pub unused: u32,
     /// Whether each block of a team draws only a share of the sample.
     pub shares_sample: u32,
     /// Where in dynamic shared memory the scratch starts, after the sample or the gathered keys.

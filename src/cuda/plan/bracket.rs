@@ -30,10 +30,10 @@ impl Bracket {
     pub fn launches(&self, gpu: &Gpu, input: Input, targets: Targets) -> Vec<Launch> {
         let (size, sms) = (self.dtype.size(), u64::from(gpu.sms));
         let several = targets.count > 1;
-        let (module, bins, all_bins) = if several {
-            (&kernels::SELECT_BRACKETS, BINS_FOR_EACH, BINS_FOR_EACH * MOST_BRACKETS)
+        let (module, log_bins, all_bins) = if several {
+            (&kernels::SELECT_BRACKETS, LOG_BINS_FOR_EACH, MOST_BRACKETS << LOG_BINS_FOR_EACH)
         } else {
-            (&kernels::SELECT_BRACKET, BINS_FOR_ONE, BINS_FOR_ONE)
+            (&kernels::SELECT_BRACKET, LOG_BINS_FOR_ONE, 1 << LOG_BINS_FOR_ONE)
         };
         // An SM has registers for 512 threads. With rows to spare, two blocks overlap each other's slow steps.
         let roomy = gpu.shared_bytes >= 512 * STAGE_BYTES + STATIC_BYTES;
@@ -59,9 +59,15 @@ impl Bracket {
         let blocks = teams * parts;
         let stepwise = parts > 1 && !(gpu.cooperative && blocks <= sms);
 
+        let holds_row = !several
+            && !stepwise
+            && stages == 2
+            && input.n * size <= parts * threads * tile_bytes
+            && knob("HOLD", 1) == 1;
+
         // The staging memory first holds the sample, and last the gathered keys, each beside scratch.
         let shared_bytes = u64::from(stages.max(knob("SMEM_STAGES", 1) as u32) * STAGE_BYTES) * threads;
-        let key_bytes = shared_bytes - threads * u64::from(STAGE_BYTES) / 2;
+        let key_bytes = shared_bytes / if holds_row { 2 } else { 1 } - threads * u64::from(STAGE_BYTES) / 2;
         let room = 1 << (key_bytes / size).min(16_384).ilog2();
         // A larger sample takes longer, and leaves fewer candidates.
         let samples = match input.n / parts {
@@ -71,7 +77,7 @@ impl Bracket {
             _ => 16_384,
         };
         let samples = knob("SAMPLES", samples).min(room);
-        let shares_sample = parts > 1 && knob("SHARE", u64::from(samples > 2048)) == 1;
+        let shares_sample = parts > 1 && !holds_row && knob("SHARE", u64::from(samples > 2048)) == 1;
         let gather_capacity = (input.n / 512).clamp(64, knob("GATHER", room)) / 16 * 16;
         let gather_pitch =
             (u64::from(targets.count) * gather_capacity).max(if shares_sample { samples } else { 0 });
@@ -85,13 +91,14 @@ impl Bracket {
             gather_pitch: gather_pitch as u32,
             gather_capacity: gather_capacity as u32,
             parts: parts as u32,
+            holds_row: holds_row.into(),
             stages,
             shares_sample: shares_sample.into(),
             scratch_packet: (key_bytes / 16) as u32,
             log_samples: samples.ilog2(),
             // A third of L2, which DRAM fills in about the time that the pivots take.
-            prefetch_tiles: knob("PREFETCH", gpu.l2_bytes / 3 / (blocks * threads * tile_bytes)).min(32)
-                as u32,
+            prefetch_tiles: u32::from(!holds_row)
+                * knob("PREFETCH", gpu.l2_bytes / 3 / (blocks * threads * tile_bytes)).min(32) as u32,
             sigmas: if *FORCE_FALLBACK { -1.0 } else { SIGMAS },
             ..Zeroable::zeroed()
         };
@@ -104,7 +111,7 @@ impl Bracket {
 
         let kernel = module.variant(&[rows::width(self.dtype)]);
         // At worst: clearing, the first sweep, histograms of every bit, the index, and the last decision.
-        let launches = if stepwise { 4 + (8 * size as u32).div_ceil(bins.ilog2()) } else { 1 };
+        let launches = if stepwise { 4 + (8 * size as u32).div_ceil(log_bins) } else { 1 };
         let launch = |launch| {
             Launch::new(kernel, blocks, threads as u32, &BracketParams { launch, ..p })
                 .shared(shared_bytes as u32)
