@@ -97,6 +97,9 @@ def test_optional_and_strided_vectors(device):
     gradient, table = torch.randn_like(x), torch.rand(4, 4, device=device, requires_grad=True)
     for weight, bias in ((None, None), (table[:, 0], None), (None, table[0]), (table[:, 0], table[:, 1])):
         results, dense = [], [None if vector is None else vector.contiguous() for vector in (weight, bias)]
+        if weight is None:
+            # PyTorch's own backward fails on CUDA for a bias without a weight.
+            dense[0] = torch.ones(4, device=device)
         for function, running, parameters in (
             (ft.batch_norm, torch.ones(4, 2, device=device).t(), (weight, bias)),
             (F.batch_norm, torch.ones(2, 4, device=device), dense),

@@ -83,5 +83,11 @@ def test_error_inputs(infos, device, name):
         if error.error_regex == "unsupported operation":
             # PyTorch refuses an `out` that overlaps the input. Here that is safe.
             continue
+        if "more than 25 dimensions" in error.error_regex:
+            # A limit of PyTorch's CUDA kernels alone. Here the result is that of its CPU kernels.
+            ours, _ = run(getattr(ft, name), sample, lambda tensor: tensor)
+            expected, _ = run(getattr(torch, name), sample, widened)
+            assert_close(ours, expected, equal_nan=True, check_device=False)
+            continue
         with pytest.raises(error.error_type):
             getattr(ft, name)(sample.input, *sample.args, **sample.kwargs)
