@@ -56,17 +56,22 @@ OPERATION_BATCHNORM_APPLY = 9
 OPERATION_BATCHNORM_BACKWARD_REDUCE = 10
 OPERATION_BATCHNORM_BACKWARD_APPLY = 11
 
+# Every descriptor starts with these.
+_COMMON_FIELDS = (
+    ("struct_size", c_uint32),
+    ("flags", c_uint32),
+    ("memory", c_int32),
+    ("dtype", c_int32),
+    ("threads", c_int32),
+    ("ndim", c_int32),
+    ("shape", POINTER(c_int64)),
+    ("strides", POINTER(c_int64)),
+)
+
 
 class TopkDesc(ctypes.Structure):
     _fields_ = (
-        ("struct_size", c_uint32),
-        ("flags", c_uint32),
-        ("memory", c_int32),
-        ("dtype", c_int32),
-        ("threads", c_int32),
-        ("ndim", c_int32),
-        ("shape", POINTER(c_int64)),
-        ("strides", POINTER(c_int64)),
+        *_COMMON_FIELDS,
         ("k", c_int64),
         ("axis", c_int32),
         ("reserved", c_int32),
@@ -76,28 +81,14 @@ class TopkDesc(ctypes.Structure):
 
 class MedianDesc(ctypes.Structure):
     _fields_ = (
-        ("struct_size", c_uint32),
-        ("flags", c_uint32),
-        ("memory", c_int32),
-        ("dtype", c_int32),
-        ("threads", c_int32),
-        ("ndim", c_int32),
-        ("shape", POINTER(c_int64)),
-        ("strides", POINTER(c_int64)),
+        *_COMMON_FIELDS,
         ("axes", c_uint64),
     )
 
 
 class KthvalueDesc(ctypes.Structure):
     _fields_ = (
-        ("struct_size", c_uint32),
-        ("flags", c_uint32),
-        ("memory", c_int32),
-        ("dtype", c_int32),
-        ("threads", c_int32),
-        ("ndim", c_int32),
-        ("shape", POINTER(c_int64)),
-        ("strides", POINTER(c_int64)),
+        *_COMMON_FIELDS,
         ("axes", c_uint64),
         ("k", c_int64),
     )
@@ -105,14 +96,7 @@ class KthvalueDesc(ctypes.Structure):
 
 class QuantileDesc(ctypes.Structure):
     _fields_ = (
-        ("struct_size", c_uint32),
-        ("flags", c_uint32),
-        ("memory", c_int32),
-        ("dtype", c_int32),
-        ("threads", c_int32),
-        ("ndim", c_int32),
-        ("shape", POINTER(c_int64)),
-        ("strides", POINTER(c_int64)),
+        *_COMMON_FIELDS,
         ("axes", c_uint64),
         ("q_count", c_int32),
         ("q_dtype", c_int32),
@@ -123,14 +107,7 @@ class QuantileDesc(ctypes.Structure):
 
 class BatchnormDesc(ctypes.Structure):
     _fields_ = (
-        ("struct_size", c_uint32),
-        ("flags", c_uint32),
-        ("memory", c_int32),
-        ("dtype", c_int32),
-        ("threads", c_int32),
-        ("ndim", c_int32),
-        ("shape", POINTER(c_int64)),
-        ("strides", POINTER(c_int64)),
+        *_COMMON_FIELDS,
         ("axis", c_int32),
         ("max_sms", c_int32),
         ("parameter_dtype", c_int32),
