@@ -15,6 +15,8 @@ mod batchnorm;
 
 mod describe;
 
+#[cfg(test)]
+pub(crate) mod arbitrary;
 mod call;
 mod descriptor;
 #[cfg(test)]

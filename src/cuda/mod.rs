@@ -5,6 +5,8 @@ mod driver;
 mod kernels;
 mod params;
 mod plan;
+#[cfg(test)]
+mod tests;
 
 pub use kernels::TARGETS;
 pub use plan::workspace_size;

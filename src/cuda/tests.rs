@@ -1,0 +1,235 @@
+//! Any call is refused, or has a plan that fits the card and the workspace that the caller was told.
+
+use super::kernels;
+use super::params::batchnorm::*;
+use super::params::select::*;
+use super::params::topk::*;
+use super::plan::{self, Gpu, Launch, Schedule};
+use crate::abi::arbitrary::{Accepted, request};
+use crate::problem::Problem;
+use bytemuck::pod_read_unaligned as read;
+use once_cell::sync::Lazy;
+use proptest::prelude::*;
+use proptest::strategy::ValueTree;
+use proptest::test_runner::{Config, RngSeed, TestRunner, contextualize_config};
+use std::collections::{BTreeMap, BTreeSet};
+
+const fn card(capability: u32, sms: u32, shared_kb: u32, l2_mb: u64) -> Gpu {
+    let early_launch = capability >= 90;
+    Gpu { sms, shared_bytes: shared_kb << 10, l2_bytes: l2_mb << 20, cooperative: true, early_launch }
+}
+
+/// Each size of shared memory from sm_75 on, with few SMs and with many.
+const CARDS: [Gpu; 16] = [
+    Gpu::PORTABLE,
+    card(75, 14, 64, 1),
+    card(75, 72, 64, 6),
+    card(80, 14, 163, 5),
+    card(80, 108, 163, 40),
+    card(86, 16, 99, 2),
+    card(86, 84, 99, 6),
+    card(87, 4, 163, 2),
+    card(89, 142, 99, 96),
+    card(90, 1, 227, 1),
+    card(90, 16, 227, 6),
+    card(90, 132, 227, 50),
+    Gpu { cooperative: false, ..card(90, 114, 227, 50) },
+    card(100, 148, 227, 126),
+    card(110, 20, 227, 32),
+    card(120, 188, 99, 128),
+];
+
+/// Each kernel's static shared memory, from ptxas's reports. A build without kernels has none.
+static STATIC_BYTES: Lazy<BTreeMap<String, u32>> = Lazy::new(|| {
+    let modules: BTreeSet<_> = kernels::all().map(|kernel| kernel.module_name().to_str().unwrap()).collect();
+    let mut sizes = BTreeMap::new();
+    for module in modules {
+        let report = std::fs::read_to_string(format!("{}/{module}.log", env!("FERROSTAT_KERNEL_DIR")));
+        for entry in report.unwrap_or_default().split("Compiling entry function '").skip(1) {
+            let bytes = entry.split_once(" bytes smem").and_then(|(before, _)| before.rsplit(' ').next());
+            let most = sizes.entry(entry.split('\'').next().unwrap().to_owned()).or_default();
+            *most = bytes.map_or(0, |bytes| bytes.parse().unwrap()).max(*most);
+        }
+    }
+    sizes
+});
+
+/// PROPTEST_CASES and PROPTEST_RNG_SEED in the environment give a longer run, or another.
+fn runner() -> TestRunner {
+    let (cases, rng_seed) = (20_000, RngSeed::Fixed(1));
+    let config =
+        Config { cases, rng_seed, max_shrink_iters: 200, failure_persistence: None, ..Config::default() };
+    TestRunner::new(contextualize_config(config))
+}
+
+fn name(launch: &Launch) -> &'static str {
+    launch.kernel.name().to_str().unwrap()
+}
+
+fn check_limits(launch: &Launch, gpu: &Gpu, is_first: bool) {
+    assert!((1..1 << 31).contains(&launch.blocks), "{} blocks", launch.blocks);
+    assert!((32..=1024).contains(&launch.threads) && launch.threads.is_multiple_of(32));
+    let shared_bytes = launch.shared_bytes + STATIC_BYTES.get(name(launch)).unwrap_or(&0);
+    assert!(shared_bytes <= gpu.shared_bytes, "{} takes {shared_bytes} shared bytes", name(launch));
+    assert!(launch.parameters.len() <= 4096);
+    match launch.schedule {
+        Schedule::Plain => {}
+        Schedule::Cooperative => {
+            assert!(gpu.cooperative && launch.blocks <= gpu.sms, "{} blocks", launch.blocks)
+        }
+        // The caller's own kernel comes before the first, and must have ended.
+        Schedule::Early => assert!(gpu.early_launch && !is_first),
+    }
+}
+
+/// The address and the bytes of a part of the workspace, as a kernel indexes it. Address 0 is absent.
+type Piece = (u64, u64);
+
+fn level_pieces(levels: &[Level], rows: u64, mut n: u64, size: u64) -> Vec<Piece> {
+    let piece = |level: &Level| {
+        n = n.div_ceil(1 << level.log_chunk);
+        assert!(level.pitch >= n * size && level.pitch.is_multiple_of(16));
+        (level.address, rows * level.pitch)
+    };
+    levels.iter().map(piece).collect()
+}
+
+fn bracket_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
+    let p: BracketParams = read(&launch.parameters);
+    let blocks = u64::from(launch.blocks);
+    let (teams, warps) = (blocks / u64::from(p.parts), blocks * u64::from(launch.threads / 32));
+    assert!(p.parts == 1 || teams == p.input.rows && p.boards != 0, "a team of blocks takes one row");
+    assert!(p.parts == 1 || (p.progress == 0) == (launch.schedule == Schedule::Cooperative));
+    assert!(p.input.n.div_ceil(p.parts.into()) <= 1 << 31, "a block counts in 32 bits");
+    assert!(p.gather_pitch >= p.targets.count * p.gather_capacity);
+    let bins = if p.targets.count > 1 { MOST_BRACKETS << LOG_BINS_FOR_EACH } else { 1 << LOG_BINS_FOR_ONE };
+    let candidates = warps * u64::from(p.list_capacity);
+    vec![
+        (p.boards, teams * u64::from(BOARD_BYTES + 3 * 8 * bins)),
+        (p.progress, blocks * u64::from(PROGRESS_BYTES)),
+        (p.gathered, teams * u64::from(p.gather_pitch) * size),
+        (p.lists, candidates * size),
+        (p.positions, if p.targets.indices == 0 { 0 } else { 4 * candidates }),
+        (if p.targets.as_keys == 0 { 0 } else { p.targets.values }, p.input.rows * size),
+    ]
+}
+
+fn selection_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
+    let entries = |entries: Entries, rows: u64, results: Results| {
+        let index_size = if results.wide_indices == 0 { 4 } else { 8 };
+        [(entries.keys, rows * results.k * size), (entries.indices, rows * results.k * index_size)]
+    };
+    match launch.kernel.module_name().to_str().unwrap() {
+        "select_bracket" | "select_brackets" => bracket_pieces(launch, size),
+        "topk_chunks" => {
+            let p: ChunkParams = read(&launch.parameters);
+            level_pieces(&p.levels[..p.depth as usize], p.input.rows, p.input.n, size)
+        }
+        "topk_choose" => {
+            let p: ChooseParams = read(&launch.parameters);
+            level_pieces(&p.levels[..p.depth as usize], p.input.rows, p.input.n, size)
+        }
+        "topk_filter" => {
+            let p: FilterParams = read(&launch.parameters);
+            assert!(p.segments.value * p.segment_packets * 16 >= p.input.n * size, "segments cover the row");
+            let own = [(p.thresholds, p.input.rows * size), (p.counts, p.input.rows * p.segments.value * 16)];
+            [own, entries(p.entries, p.input.rows, p.results)].concat()
+        }
+        "topk_sort" => {
+            let p: SortParams = read(&launch.parameters);
+            [p.from, p.to].map(|run| entries(run, p.input.rows, p.results)).concat()
+        }
+        _ => Vec::new(),
+    }
+}
+
+fn batchnorm_pieces(launch: &Launch, saved: usize, records: usize, max_sms: u32) -> Vec<Piece> {
+    let p: NormParams = read(&launch.parameters);
+    assert!(max_sms == 0 || launch.blocks <= max_sms, "{} blocks", launch.blocks);
+    let (tiling, channels, parts) = (p.tiling, u64::from(p.channels), u64::from(p.tiling.parts));
+    let (items, slots) = match launch.kernel.module_name().to_str().unwrap() {
+        "batchnorm_forward" => (GROUP_PACKETS, parts + 1),
+        "batchnorm_backward" => (GROUP_PACKETS / 2, parts + 1),
+        "batchnorm_reduce" => (PASS_PACKETS, if parts > 1 { parts } else { 0 }),
+        "batchnorm_apply" => (PASS_PACKETS, 0),
+        _ => return Vec::new(),
+    };
+    assert!(u64::from(tiling.slices) * u64::from(tiling.slice_channels.value) >= channels);
+    let reached = parts * u64::from(tiling.groups) * u64::from(items * tiling.loaders);
+    assert!(reached >= tiling.packets && tiling.loaders <= launch.threads, "the blocks cover a slice");
+    assert!(u64::from(tiling.slices) * parts + u64::from(launch.blocks) < 1 << 32, "shares count in 32 bits");
+    let unless_given = |address: u64, given: usize| if address == given as u64 { 0 } else { address };
+    vec![
+        (p.slots, channels * slots * u64::from(SLOT_BYTES)),
+        (unless_given(p.saved, saved), 16 * channels),
+        (unless_given(p.record_out, records), 8 + 16 * channels),
+    ]
+}
+
+fn check_workspace(launch: &Launch, problem: &Problem, start: u64, bytes: u64) {
+    let mut pieces = match problem {
+        Problem::TopK(problem) => selection_pieces(launch, problem.rows.dtype.size()),
+        Problem::Select(problem) => selection_pieces(launch, problem.rows.dtype.size()),
+        Problem::BatchNorm(problem) => {
+            batchnorm_pieces(launch, problem.saved, problem.records, problem.max_sms)
+        }
+    };
+    pieces.retain(|&(address, bytes)| address != 0 && bytes != 0);
+    pieces.sort_unstable();
+    let mut free = start;
+    for (address, bytes) in pieces {
+        assert!(
+            address >= free && address.is_multiple_of(16),
+            "{} has a piece at {address:#x}",
+            name(launch)
+        );
+        free = address + bytes;
+    }
+    assert!(free <= start + bytes, "{} uses {} of {bytes} bytes", name(launch), free - start);
+}
+
+#[test]
+fn plans_fit_the_card_and_the_workspace() {
+    // Far from the calls' own buffers.
+    let starts = 1usize << 60..(1 << 60) + 256;
+    let outcome = runner().run(&(request(), starts), |(request, start)| {
+        let Some(Accepted { problem, workspace, bound }) = request.submit() else { return Ok(()) };
+        prop_assert!(workspace <= bound, "the workspace is {workspace} bytes, and the bound {bound}");
+        for gpu in &CARDS {
+            for (i, launch) in plan::plan(&problem, gpu, start).iter().enumerate() {
+                check_limits(launch, gpu, i == 0);
+                check_workspace(launch, &problem, start as u64, workspace as u64);
+            }
+        }
+        Ok(())
+    });
+    outcome.unwrap_or_else(|failure| panic!("{failure}"));
+}
+
+#[test]
+fn every_kernel_is_in_some_plan() {
+    let mut unreached: BTreeSet<_> = kernels::all().map(|kernel| kernel.name()).collect();
+    let (mut runner, requests) = (runner(), request());
+    for _ in 0..200_000 {
+        let Some(accepted) = requests.new_tree(&mut runner).unwrap().current().submit() else { continue };
+        for launch in plan::plan(&accepted.problem, &card(90, 132, 227, 50), 1 << 60) {
+            unreached.remove(launch.kernel.name());
+        }
+        if unreached.is_empty() {
+            return;
+        }
+    }
+    panic!("no plan launches {unreached:?}");
+}
+
+#[test]
+fn the_listed_kernels_are_the_compiled_ones() {
+    let listed: BTreeSet<_> = kernels::all().map(|kernel| kernel.name().to_str().unwrap()).collect();
+    let compiled: BTreeSet<_> = STATIC_BYTES.keys().map(String::as_str).collect();
+    // ptxas runs only for machine code.
+    assert!(
+        compiled == listed || !kernels::TARGETS.to_str().unwrap().contains("sm_"),
+        "{:?}",
+        &compiled ^ &listed
+    );
+}
