@@ -27,9 +27,11 @@ if (at[i].live) items[i] = State::load(p, at[i], applying);
   // Neighbouring blocks take neighbouring slices, which lie side by side in memory.
   template <class Body>
   static DEVICE void for_each_share(const NormParams& p, Body body) {
-    for (u32 work = blockIdx.x; work < p.tiling.slices * p.tiling.parts; work += gridDim.x) {
+    const u32 works = p.tiling.slices * p.tiling.parts;
+    for (u32 turn = blockIdx.x; turn < works; turn += gridDim.x) {
+      const u32 work = p.reversed ? works - 1 - turn : turn;
       const Share share(p, work % p.tiling.slices, work / p.tiling.slices);
-      body(share, share.has_work<At::LANES>(p));
+body(share, share.has_work<At::LANES>(p));
       __syncthreads();
     }
   }

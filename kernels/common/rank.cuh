@@ -98,6 +98,22 @@ struct KeySpan {
     return range;
   }
 
+  // The lowest position that holds the key.
+  template <class G>
+  DEVICE u32 first_of(const G& group, Key key) const {
+    u32 first = ~0u;
+#pragma unroll 4
+    for (int i = packet_count() - 1 - group.rank(); i >= 0; i -= group.size) {
+      const uint4 packet = packets[i];
+      bool holds = false;
+#pragma unroll
+      for (int lane = 0; lane < K::LANES; lane++) holds |= K::lane(packet, lane) == key;
+      if (holds) first = i;
+    }
+    first = group.least(first);
+    return first * K::LANES + __ffs(K::within(packets[first], key, 0)) - 1;
+  }
+
   // How many keys are LAST, without the padding.
   template <class G>
   DEVICE u32 count_last(const G& group) const {

@@ -15,8 +15,8 @@
 
 #include "common/onchip.cuh"
 #include "select/pivots.cuh"
+#include "select/search.cuh"
 #include "select/sweep.cuh"
-#include "select/team.cuh"
 
 template <class Bits, int TARGETS>
 class Bracket {
@@ -29,41 +29,12 @@ class Bracket {
 // A block gathers this many keys in its bins, to spare each a trip to the team's counter.
   static constexpr u32 BATCH = BINS * 4 / sizeof(Bits);
 
-  // So few gathered keys are ranked by counting.
-  static constexpr u32 FEW = 256;
+  using Search = RankSearch<Bits, LOG_BINS>;
 
-  // What a target's next sweep does with the keys in its range.
-  enum Task : u32 {
-    COUNT,   // Adds them to the histogram.
-    GATHER,  // Collects them.
-    SPLIT,   // The two ranks lie on either side of `split`: finds the keys nearest to it.
-    LOCATE,  // Finds the lowest index.
-    DONE
-  };
-
-  struct Search {
-    Range<Key> pivots, range;
-    Key split;
-    Position position;
-    Answer<Bits> answer;
-    // Of the whole row: how many keys are below the range, and how many inside it.
-    u64 below, inside;
-    // Of this block: the inverse of each pivot's lowest index, and how often it occurs.
-    u64 tie_indices[2];
-    u32 ties[2];
-    // Of this block: the keys that it has gathered, and where they go among the team's.
-    u32 batched, batch_start;
-    Task task;
-    bool missed;
-
-    DEVICE u32 shift() const {
-      return greater<int>(bit_width(range.high - range.low) - LOG_BINS, 0);
-    }
-  };
-
-  struct alignas(16) Progress {
+struct alignas(16) Progress {
     Search searches[TARGETS];
-    u32 list_lengths[16];
+    u64 list_starts[16];
+u32 list_lengths[16];
     u32 step;
     bool finished;
   };
@@ -82,9 +53,9 @@ u32 outside;
   Shared& shared;
   const Team<TARGETS * BINS> team;
   const u32 targets = TARGETS == 1 ? 1 : p.targets.count;
-  const bool holds_row = TARGETS == 1 && p.holds_row;
+  const bool holds_row = TARGETS == 1 && p.holds_row, is_sifted = TARGETS == 1 && p.sifted;
 const u32 warps = blockDim.x / 32, first_tile = team.part * warps + warp_id(), tile_step = p.parts * warps;
-  const u64 list_start = u64{blockIdx.x * warps + warp_id()} * p.list_capacity;
+  u64 list_start = u64{blockIdx.x * warps + warp_id()} * p.list_capacity;
   Row<Bits> row;
 
   DEVICE Search& search(u32 t) const { return shared.progress.searches[t]; }
@@ -135,11 +106,12 @@ if (p.shares_sample) from = {reinterpret_cast<u64>(gathered(0)), sample.count, n
     }
   }
 
-  DEVICE void begin() const {
+  DEVICE void begin(u64 number) {
     clear_bins();
     if (threadIdx.x < targets) search(threadIdx.x) = Search{{}, {0, K::LAST}};
     if (threadIdx.x == 0) shared.board = Board{}, shared.progress.step = 0, shared.progress.finished = false;
     if (holds_row) return hold_row();
+if (is_sifted) return take_over(number);
 load_sample();
 find_pivots<Bits>(p, row.n, targets,
         [&](u32 t, bool is_high, Key key) {
@@ -150,15 +122,25 @@ find_pivots<Bits>(p, row.n, targets,
     first_sweep();
   }
 
-  // DRAM would be idle while the pivots are found.
-  DEVICE void prefetch() const {
-#if __CUDA_ARCH__ >= 900
-    const u64 start = course().start_of(lane_id());
-    if (!row.layout && lane_id() < p.prefetch_tiles && start + T::WARP_VALUES + K::LANES <= row.n) {
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row.address_of(start) + 15 & ~u64{15}),
-                   "n"(u32(T::WARP_VALUES * sizeof(Bits))));
+  // The first sweep was made for many rows at once. The team's warps share this row's one list.
+  DEVICE void take_over(u64 number) {
+    const Sifted sifted = global<const Sifted>(p.sifted)[number];
+    const u32 each = ceil_div(sifted.length, tile_step * 16) * 16, start = lesser(first_tile * each, sifted.length);
+    list_start = number * p.list_capacity + start;
+ if (lane_id() == 0) {
+shared.progress.list_starts[warp_id()] = list_start;
+shared.progress.list_lengths[warp_id()] = lesser(each, sifted.length - start);
+}
+    if (threadIdx.x == 0) {
+      Search& s = search(0);
+      s.pivots = s.range = {Key(sifted.pivots[0]), Key(sifted.pivots[1])};
+      s.missed = sifted.length > p.list_capacity;
+      if (team.part == 0) {
+        shared.board.below[0] = sifted.below, shared.board.nans = sifted.nans;
+        for (int end = 0; end < 2; end++) s.ties[end] = sifted.ties[end], s.tie_indices[end] = ~u64{~sifted.tie_indices[end]};
+      }
     }
-#endif
+    __syncthreads();
   }
 
   DEVICE void first_sweep() const {
@@ -283,7 +265,9 @@ const auto pick = [&](const T& tile, Mask exists, u32 position) {
     const auto is_tie = [&](Key key) { return !holds_row && (key == pivots.low || key == pivots.high); };
     if (from_list) {
       scan_list(length, range, [&](Key key, u32 slot) {
-        if (!is_tie(key)) visit(key, 1, [&] { return holds_row ? u64{first_tile} * T::WARP_VALUES + slot : index_at(global<const u32>(p.positions)[list_start + slot]); });
+        if (!is_tie(key)) visit(key, 1, [&] { if (holds_row) return u64{first_tile} * T::WARP_VALUES + slot;
+const u32 position = global<const u32>(p.positions)[list_start + slot];
+return is_sifted ? u64{position} : index_at(position); });
       });
     } else {
       const auto pick = [&](const T& tile, Mask exists, u32) {
@@ -321,14 +305,6 @@ const auto pick = [&](const T& tile, Mask exists, u32 position) {
       gathered(t)[search(t).batch_start + i] = batch[i], batch[i] = 0;
   }
 
-  // The target's keys are known.
-  DEVICE void settle(Search& s, Key lower, Key upper) const {
-    s.answer.lower = lower;
-    s.answer.upper = upper;
-    s.range = {lower, lower};
-    s.task = p.targets.indices ? LOCATE : DONE;
-  }
-
   // One warp narrows a target's range, given the whole row's histogram of it.
   DEVICE void narrow(u32 t, const u64* bins) const {
     Search s = search(t);
@@ -337,66 +313,8 @@ const auto pick = [&](const T& tile, Mask exists, u32 position) {
       s.position = position_of(p.targets, t, row.n, peek(team.board->nans));
       s.below = peek(team.board->below[t]);
     }
-    const u64 rank = s.position.rank, next = rank + (s.position.weight != 0);
-    const BinFinder<BINS> finder(bins, s.below);
-    const Bin first = finder.find(rank), last = next == rank ? first : finder.find(next);
-    const u32 shift = s.shift();
-    const auto start_of = [&](u32 bin) { return s.range.low + (Key{bin} << shift); };
-    const auto end_of = [&](u32 bin) {
-      return start_of(bin) + lesser<Key>(s.range.high - start_of(bin), (Key{1} << shift) - 1);
-    };
-    if (s.position.is_nan) {
-      s.missed = true;
-      settle(s, K::LAST, K::LAST);
-    } else if (rank < s.below || next >= finder.end) {
-      s.missed = true;
-      s.range = {rank < s.below ? 0 : s.range.low, next >= finder.end ? K::LAST : s.range.high};
-      if (rank < s.below) s.below = 0;
-    } else if (shift == 0) {
-      settle(s, start_of(first.number), start_of(last.number));
-    } else {
-      s.split = end_of(first.number);
-      s.range = {start_of(first.number), end_of(last.number)};
-      s.below = first.before;
-      s.inside = last.before + last.count - first.before;
-      s.task = s.inside <= p.gather_capacity ? GATHER : first.number == last.number ? COUNT : SPLIT;
-    }
+    s.narrow(p, bins);
     if (lane_id() == 0) search(t) = s;
-  }
-
-  DEVICE void rank_gathered(u32 t) const {
-    Search& s = search(t);
-    const KeySpan<Bits> keys{dynamic_shared, u32(s.inside)};
-    const u32 rank = s.position.rank - s.below, next = rank + (s.position.weight != 0);
-    const Range<Key> range = s.range;
-    const uint4* const from = reinterpret_cast<const uint4*>(gathered(t));
-#pragma unroll 1
-    for (u32 i = threadIdx.x; i < keys.count / K::LANES; i += blockDim.x) copy_async(keys.packets + i, u64(from + i));
-    commit_copies();
-    const u32 last = keys.count / K::LANES * K::LANES + threadIdx.x;
-    if (threadIdx.x < K::LANES) keys[last] = last < keys.count ? __ldcg(gathered(t) + last) : K::LAST;
-    await_copies<0>();
-    __syncthreads();
-    if (keys.count > FEW) {
-      const Crew<> crew(blockDim.x, dynamic_shared + p.scratch_packet);
-      const auto found = find_rank(crew, keys, rank, range);
-      const Key upper = next > rank ? find_next(crew, keys, rank, found) : found.key;
-      if (threadIdx.x == 0) s.answer.lower = found.key, s.answer.upper = upper;
-    } else if (threadIdx.x < keys.count) {
-      // The key of a rank is the greatest that no more keys than that precede.
-      const Key key = keys[threadIdx.x];
-      u32 less[2] = {};
-#pragma unroll 4
-      for (u32 i = 0; i < keys.packet_count(); i++) {
-        const uint4 packet = keys.packets[i];
-#pragma unroll
-        for (int lane = 0; lane < K::LANES; lane++) less[lane % 2] += K::lane(packet, lane) < key;
-      }
-      if (less[0] + less[1] <= rank) atomic_max(&s.answer.lower, key);
-      if (less[0] + less[1] <= next) atomic_max(&s.answer.upper, key);
-    }
-    __syncthreads();
-    if (threadIdx.x == 0) settle(s, s.answer.lower, s.answer.upper);
   }
 
   // Acts on the totals of the last sweeps. Returns whether more are needed.
@@ -416,7 +334,7 @@ const auto pick = [&](const T& tile, Mask exists, u32 position) {
       if (task == COUNT) {
         narrow(warp_id(), totals + warp_id() * BINS);
       } else if (task == SPLIT && lane_id() == 0) {
-        settle(s, peek(team.board->lower[warp_id()]), ~peek(team.board->upper[warp_id()]));
+        s.settle(p, peek(team.board->lower[warp_id()]), ~peek(team.board->upper[warp_id()]));
       } else if (task == LOCATE && lane_id() == 0) {
         s.answer.index = ~peek(team.board->index[warp_id()]);
         s.task = DONE;
@@ -426,7 +344,10 @@ const auto pick = [&](const T& tile, Mask exists, u32 position) {
     u32 gathering = 0;
 #pragma unroll
     for (int t = 0; t < TARGETS; t++) gathering |= (tasks[t] == GATHER) << t;
-    while (gathering) rank_gathered(pop_bit(gathering));
+    while (gathering) {
+const u32 t = pop_bit(gathering);
+search(t).rank_gathered(p, gathered(t));
+}
     if (threadIdx.x == 0) shared.progress.step++;
     __syncthreads();
     for (u32 t = 0; t < targets; t++) {
@@ -457,6 +378,7 @@ const auto pick = [&](const T& tile, Mask exists, u32 position) {
     if (stepwise && p.launch > 1) {
       if (row.n == 0) return;
       copy_progress(false);
+if (is_sifted) list_start = shared.progress.list_starts[warp_id()];
       if (shared.progress.finished) return;
     } else {
       if (row.n == 0 && !together) return;
@@ -469,23 +391,21 @@ const auto pick = [&](const T& tile, Mask exists, u32 position) {
       const auto grid = cooperative_groups::this_grid();
       cooperative_groups::grid_group::arrival_token arrived;
       if (together) arrived = grid.barrier_arrive();
-      prefetch();
+      
       if (together && p.shares_sample) grid.barrier_wait(std::move(arrived));
-      if (row.n) begin();
+      if (row.n) begin(number);
       if (together && !p.shares_sample) grid.barrier_wait(std::move(arrived));
       if (row.n == 0) return;
     }
-    for (bool swept = !stepwise || p.launch == 1;; swept = true) {
-      if (swept) {
-        team.publish(shared.progress.step, &shared.bins[0][0], targets * BINS, shared.board);
-        if (stepwise) return copy_progress(true);
-        team.meet(shared.progress.step);
-      }
-      if (!decide(number)) break;
+    for (bool counted = stepwise && p.launch > 1, swept = !counted && !is_sifted;; counted = true, swept = false) {
+      if (counted && !decide(number)) break;
 #pragma unroll 1
-      for (u32 t = 0; t < targets; t++) {
+      for (u32 t = 0; t < targets && !swept; t++) {
         if (search(t).task != DONE) later_sweep(t);
       }
+      team.publish(shared.progress.step, &shared.bins[0][0], targets * BINS, shared.board);
+      if (stepwise) return copy_progress(true);
+      team.meet(shared.progress.step);
     }
     __syncthreads();
     if (stepwise) {

@@ -6,7 +6,7 @@
 template <class Bits>
 DEVICE void select_rows(const SelectParams& p) {
   using K = Keys<Bits>;
-  using Key = typename K::Key;
+  
   for_each_row<Bits>(p.input, p.grouping, [&](const Crew<>& crew, u64 row, uint4* memory) {
     const KeySpan<Bits> keys{memory, u32(p.input.n)};
     if (!p.grouping.side_by_side) {
@@ -24,14 +24,9 @@ DEVICE void select_rows(const SelectParams& p) {
         answer.lower = answer.upper = found.key;
         if (position.weight != 0) answer.upper = find_next(crew, keys, position.rank, found);
       }
-      if (p.targets.indices) {
-        u32 first = ~0u;
-        keys.for_each(crew, [&](Key key, u32 at) {
-          if (key == answer.lower) first = lesser(first, at);
-        });
-        answer.index = crew.least(first);
-      }
-      if (crew.rank() == 0) answer.write(p.input, p.targets, row, t, position);
+      // An index comes with one target, which is NaN only if the row holds one.
+if (p.targets.indices) answer.index = keys.first_of(crew, answer.lower);
+if (crew.rank() == 0) answer.write(p.input, p.targets, row, t, position);
     }
   });
 }

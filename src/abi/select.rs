@@ -77,7 +77,7 @@ pub struct ferrostat_quantile_desc {
     pub strides: *const i64,
     /// Bit i reduces axis i, and 0 reduces them all. No reduced axis may be empty.
     pub axes: u64,
-    /// At most 2^24.
+    /// At most 2^24. On CUDA, at most 2^16 for rows of more than 4096 values.
     pub q_count: i32,
     /// FERROSTAT_F32 or FERROSTAT_F64.
     pub q_dtype: ferrostat_dtype,
@@ -229,6 +229,13 @@ unsafe fn quantiles(
 ) -> Result<Quantiles> {
     let count = desc.q_count;
     require!((0..=1 << 24).contains(&count), "q_count is {count}; it must be from 0 to 2^24");
+    // A long row is read again for every few q, and each time is a launch.
+    if placement.on_cuda && n > 4096 && count > 1 << 16 {
+        return Err(error!(
+            Unsupported,
+            "q_count is {count}; for rows of {n} the limit is 2^16, so sort them instead"
+        ));
+    }
     let dtype = dtype("q_dtype", desc.q_dtype)?;
     require!(
         matches!(dtype, DType::F32 | DType::F64),

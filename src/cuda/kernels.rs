@@ -54,6 +54,9 @@ modules! {
     ];
     SELECT_HISTOGRAM = "select_histogram" ["8" "16" "32" "64"];
     SELECT_BRACKET = "select_bracket" ["8" "16" "32" "64"];
+    SELECT_COLUMNS = "select_columns" [
+        "pivots_8" "pivots_16" "pivots_32" "pivots_64" "sift_8" "sift_16" "sift_32" "sift_64"
+    ];
     SELECT_BRACKETS = "select_brackets" ["8" "16" "32" "64"];
     BATCHNORM_FORWARD = "batchnorm_forward" ["f16" "f16_fused" "bf16" "bf16_fused" "f32" "f32_fused"];
     BATCHNORM_BACKWARD = "batchnorm_backward" ["f16" "f16_fused" "bf16" "bf16_fused" "f32" "f32_fused"];
@@ -64,7 +67,7 @@ modules! {
         "forward_f64" "forward_f64_strided" "backward_f64" "backward_f64_strided"
     ];
     BATCHNORM_APPLY = "batchnorm_apply" [
-        "plain_f16" "plain_bf16" "plain_f32" "plain_f64"
+        "plain2_f32" "plain8_f32" "plain_f16" "plain_bf16" "plain_f32" "plain_f64"
         "forward_f16" "forward_f16_strided" "backward_f16" "backward_f16_strided"
         "forward_bf16" "forward_bf16_strided" "backward_bf16" "backward_bf16_strided"
         "forward_f32" "forward_f32_strided" "backward_f32" "backward_f32_strided"

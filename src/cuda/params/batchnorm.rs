@@ -91,7 +91,8 @@ pub struct NormParams {
     pub ring_groups: u32,
     /// Groups of the next slice that it asks L2 to fetch while it waits for the other blocks.
     pub prefetch_groups: u32,
-    pub tune: u32,
+    /// Whether a pass goes from the end, where L2 still holds what the one before it read last.
+    pub reversed: u32,
     pub position_dims: u32,
     /// Fastest first.
     pub extents: [Divisor; 7],

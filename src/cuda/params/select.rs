@@ -29,6 +29,26 @@ pub const STAGE_BYTES: u32 = 128;
 pub const BOARD_BYTES: u32 = 256;
 pub const PROGRESS_BYTES: u32 = 1024;
 
+/// The rows that a block sifts side by side, and the values that each of its threads takes.
+pub const SIFT_ROWS: u32 = 32;
+pub const SIFT_THREADS: u32 = 256;
+pub const SIFT_VALUES: u32 = 128;
+
+/// What sifting finds in a row.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Sifted {
+    pub pivots: [u64; 2],
+    pub below: u32,
+    pub nans: u32,
+    pub ties: [u32; 2],
+    /// The inverse of each pivot's lowest index.
+    pub tie_indices: [u32; 2],
+    /// The candidates, also those that did not fit the list.
+    pub length: u32,
+    pub unused: u32,
+}
+
 /// What a launch looks for in each row, and where the results go.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -81,18 +101,20 @@ pub struct BracketParams {
     pub positions: u64,
     /// For each block: its state between two launches. Absent if one launch does everything.
     pub progress: u64,
+    /// For each row, if the rows are sifted side by side. A row then has one list, and its positions are indices.
+    pub sifted: u64,
     pub list_capacity: u32,
     pub gather_capacity: u32,
     pub parts: u32,
     pub log_samples: u32,
     /// With `progress`: 0 clears the boards, and each later launch takes one step.
     pub launch: u32,
-    pub prefetch_tiles: u32,
+
     /// Staging buffers for each warp.
     pub stages: u32,
     /// Whether each warp keeps its only tile in the second staging buffer.
     pub holds_row: u32,
-    pub unused: u32,
+
     /// Whether each block of a team draws only a share of the sample.
     pub shares_sample: u32,
     /// Where in dynamic shared memory the scratch starts, after the sample or the gathered keys.

@@ -66,8 +66,15 @@ pub struct OnChip {
 }
 
 impl OnChip {
-    /// A group needs room for `keys` and `extra_bytes`. With `whole_rows`, the keys are the row itself.
-    pub fn new(rows: &Rows, gpu: &Gpu, keys: u64, extra_bytes: u64, whole_rows: bool) -> Option<Self> {
+    /// A group needs room for `keys`, at most `per_thread` to a thread, and `extra_bytes`. With `whole_rows`, the keys are the row itself.
+    pub fn new(
+        rows: &Rows,
+        gpu: &Gpu,
+        keys: u64,
+        per_thread: u64,
+        extra_bytes: u64,
+        whole_rows: bool,
+    ) -> Option<Self> {
         let size = rows.dtype.size();
         let key_bytes = (keys * size).next_multiple_of(16);
         let fit = |threads: u64, rows_per_block: u64, side_by_side: bool| {
@@ -78,8 +85,7 @@ impl OnChip {
             // Whole lines suit asynchronous copies. An odd number of packets puts side-by-side rows in different banks.
             let bytes =
                 (key_bytes + scratch + extra_bytes).next_multiple_of(128) + if side_by_side { 16 } else { 0 };
-            let fits = bytes * rows_per_block <= gpu.shared_bytes.into()
-                && keys <= threads * u64::from(MOST_KEYS_PER_THREAD);
+            let fits = bytes * rows_per_block <= gpu.shared_bytes.into() && keys <= threads * per_thread;
             let grouping = Grouping {
                 threads: threads as u32,
                 bytes: bytes as u32,
@@ -97,8 +103,8 @@ impl OnChip {
         }
         // Many keys to a thread repay its share of the barriers and scans. With too few rows to fill the GPU,
         // more threads shorten the wait instead.
-        let needed = keys.div_ceil(MOST_KEYS_PER_THREAD.into()).next_power_of_two();
-        let to_fill = (u64::from(gpu.sms) * 1024 / rows.count()).min(keys / knob("FEW_KEYS", 12)).max(1);
+        let needed = keys.div_ceil(per_thread).next_power_of_two();
+        let to_fill = (u64::from(gpu.sms) * 1024 / rows.count()).min(keys / 12).max(1);
         let threads = knob("THREADS", needed.max(1 << to_fill.ilog2())).clamp(32, 1024);
         let mut fewer =
             std::iter::successors(Some(threads), |threads| (*threads > 32).then_some(threads / 2));

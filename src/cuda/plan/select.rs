@@ -33,7 +33,7 @@ fn network(problem: &Select) -> Option<Kernel> {
 }
 
 fn on_chip(problem: &Select, gpu: &Gpu) -> Option<OnChip> {
-    OnChip::new(&problem.rows, gpu, problem.rows.n(), 0, true)
+    OnChip::new(&problem.rows, gpu, problem.rows.n(), knob("PER", 64), 0, true)
 }
 
 /// The targets, in batches of at most `most`.
@@ -106,5 +106,7 @@ pub fn plan(problem: &Select, gpu: &Gpu, arena: &mut Arena) -> Vec<Launch> {
         return batches(problem, u64::MAX).map(launch).collect();
     }
     let bracket = Bracket::new(rows, arena);
-    batches(problem, MOST_BRACKETS.into()).flat_map(|targets| bracket.launches(gpu, input, targets)).collect()
+    batches(problem, bracket.most_targets())
+        .flat_map(|targets| bracket.launches(gpu, input, targets))
+        .collect()
 }

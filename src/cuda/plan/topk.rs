@@ -5,7 +5,7 @@ use super::bracket::Bracket;
 use super::rows::{self, OnChip};
 use super::{Arena, Gpu, Launch, knob};
 use crate::cuda::kernels;
-use crate::cuda::params::common::Input;
+use crate::cuda::params::common::{Input, MOST_KEYS_PER_THREAD};
 use crate::cuda::params::select::{NAN_RANKS_LAST, TARGET_RANK, TARGET_RANK_FROM_TOP, Targets};
 use crate::cuda::params::topk::*;
 use crate::problem::{DType, TopK};
@@ -17,6 +17,8 @@ const SHARED_CLASSES: [u32; 3] = [227 << 10, 96 << 10, 48 << 10];
 const SHORTEST_CHUNK: u64 = 16;
 /// Past this many keys, another level costs less than the time that one block would spend on them.
 const LONGEST_TOP: u64 = 24_576;
+
+const PER_THREAD: u64 = MOST_KEYS_PER_THREAD as u64;
 
 enum Strategy {
     Tiny,
@@ -40,8 +42,8 @@ fn chunked(problem: &TopK, gpu: &Gpu) -> Option<Strategy> {
             knob("LOG_CHUNK", ((n as f64 / *k as f64).log2() / f64::from(depth + 1)).round() as u64) as u32;
         (shortest.ilog2()..=ideal.max(shortest.ilog2()).min(longest.ilog2())).rev().find_map(|log_chunk| {
             let (top, gathered) = ((0..depth).fold(n, |n, _| n.div_ceil(1 << log_chunk)), k << log_chunk);
-            let chip = OnChip::new(rows, gpu, top.max(gathered), 10 * k, false)?;
-            (top <= knob("TOP", LONGEST_TOP).max(gathered))
+            let chip = OnChip::new(rows, gpu, top.max(gathered), PER_THREAD, 10 * k, false)?;
+            (top <= LONGEST_TOP.max(gathered))
                 .then(|| Strategy::Choose { log_chunks: vec![log_chunk; depth as usize], chip })
         })
     })
@@ -53,9 +55,9 @@ fn strategy(problem: &TopK, gpu: &Gpu) -> Strategy {
     if n <= 16 {
         return Strategy::Tiny;
     }
-    let whole = OnChip::new(rows, gpu, n, 2 * k, true);
+    let whole = OnChip::new(rows, gpu, n, PER_THREAD, 2 * k, true);
     // Chunks pay once they spare most of a row from being ranked.
-    let prefer_whole = n < knob("WHOLE", 4096) || k * SHORTEST_CHUNK * 4 > n;
+    let prefer_whole = n < 4096 || k * SHORTEST_CHUNK * 4 > n;
     let whole = whole.map(|chip| Strategy::Choose { log_chunks: Vec::new(), chip });
     match whole {
         Some(whole) if prefer_whole => whole,
@@ -115,16 +117,12 @@ pub fn plan(problem: &TopK, gpu: &Gpu, arena: &mut Arena) -> Vec<Launch> {
             (p.levels, p.depth, p.grouping) =
                 (levels(problem, &log_chunks, arena), log_chunks.len() as u32, chip.grouping);
             // A group can work out its own chunks' keys, so that its choosing overlaps the others' reading. That pays
-            // for many short rows, which L2 then holds, and for very long ones that keep the GPU full to the end.
+            // for many short rows, and for very long ones that keep the GPU full to the end.
             let (row_bytes, at_once) = (input.n * rows.dtype.size(), chip.rows_at_once(gpu));
             let many_short = row_bytes <= 1 << 18 && input.rows >= at_once;
             let even_long = row_bytes >= 1 << 22 && (input.rows - 1) % at_once >= at_once * 3 / 4;
-            let fused = p.depth == 1
-                && input.contiguous != 0
-                && knob("FUSED", u64::from(many_short || even_long)) == 1;
-            p.cached =
-                knob("CACHED", u64::from(fused && many_short || input.rows * row_bytes <= gpu.l2_bytes / 2))
-                    as u32;
+            let fused = p.depth == 1 && input.contiguous != 0 && (many_short || even_long);
+            p.cached = (input.rows * row_bytes <= gpu.l2_bytes / 2).into();
             let mut launches = Vec::new();
             if fused {
                 p.levels[0].address = 0;

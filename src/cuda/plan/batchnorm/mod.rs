@@ -77,7 +77,6 @@ fn parameters(problem: &BatchNorm, backward: bool, workspace: &Workspace) -> Nor
         cumulative: cumulative.into(),
         advances: (problem.batches_tracked != 0 && !cumulative).into(),
 
-        tune: knob("BN_TUNE", 0) as u32,
         position_dims: problem.ndim as u32 - 1,
         ..Zeroable::zeroed()
     };
@@ -142,7 +141,7 @@ impl Planner<'_> {
         }
         let lanes = 16 / problem.dtype.size() as u32;
         // Three floats for each lane, a count for each thread, and a little for the warps' totals.
-        let scratch_bytes = NORM_THREADS * (12 * lanes + 4) + 512;
+        let scratch_bytes = NORM_THREADS * (12 * lanes + 4) + 768;
         let ring = ((gpu.shared_bytes - scratch_bytes) / GROUP_BYTES).min(knob("BN_RING", 99) as u32);
         let extra_tensor = if backward { p.grad_residual != 0 } else { p.second != 0 };
         let chip = Chip {
@@ -159,13 +158,14 @@ impl Planner<'_> {
                 tiling.slice_channels.value, tiling.slices, tiling.parts, tiling.groups
             );
         }
+        // With so little of a slice on the chip, the passes' short blocks make better use of DRAM.
+        if tiling.groups > 12 * chip.held_groups && problem.max_sms == 0 {
+            return None;
+        }
+        // A lone team's backward pass needs all of L2 for what it reads again.
+        let prefetch_groups = if backward && teams == 1 { 0 } else { tiling.groups.min(2) };
         let ring_groups = ring.min(tiling.groups);
-        let p = NormParams {
-            tiling,
-            ring_groups,
-            prefetch_groups: (knob("BN_PREFETCH", 1) as u32).min(tiling.groups),
-            ..p
-        };
+        let p = NormParams { tiling, ring_groups, prefetch_groups, ..p };
         let module = if backward { &kernels::BATCHNORM_BACKWARD } else { &kernels::BATCHNORM_FORWARD };
         let fused = if problem.relu || extra_tensor { "_fused" } else { "" };
         let kernel = module.variant(&[real_type(problem.dtype).1, fused]);
@@ -201,7 +201,7 @@ impl Planner<'_> {
                 _ => {}
             }
             // Four blocks for each SM hide the latency, and a block sums at least two groups to repay its merge.
-            let to_fill = (u64::from(self.gpu.sms) * 4 / slices).min(groups / 2);
+            let to_fill = (u64::from(self.gpu.sms) * knob("BN_FILL", 4) / slices).min(groups / 2);
             let parts = to_fill.max(groups.div_ceil(MAX_STEPS / 4 / u64::from(PASS_PACKETS)));
             self.p.tiling = tiling.split(parts.min(self.workspace.slots_per_channel), PASS_PACKETS);
             let parts = u64::from(self.p.tiling.parts);
@@ -209,16 +209,28 @@ impl Planner<'_> {
             if parts > 1 {
                 self.conclude(parts);
             }
-            self.p.records_in = self.p.record_out;
+            (self.p.records_in, self.p.reversed) = (self.p.record_out, 1);
         }
         if p.output == 0 && p.grad_residual == 0 {
             return;
         }
-        // Short blocks keep DRAM's reads and writes close together. Two groups repay the coefficients.
-        let parts = groups.div_ceil(knob("BN_APPLY", 1)).min(super::MAX_BLOCKS / slices);
-        self.p.tiling = tiling.split(parts, PASS_PACKETS);
+        // Short blocks keep DRAM's reads and writes close together.
+        let items = knob("BN_ITEMS", 4) as u32;
+        self.p.tiling = tiling.split(super::MAX_BLOCKS / slices, items);
         let plain = dense.is_some() && !self.backward && !problem.relu && p.second == 0;
-        let variant = if plain { ["plain_", variant[1], ""] } else { variant };
+        let variant = if plain {
+            [
+                match items {
+                    2 => "plain2_",
+                    8 => "plain8_",
+                    _ => "plain_",
+                },
+                variant[1],
+                "",
+            ]
+        } else {
+            variant
+        };
         self.push(&kernels::BATCHNORM_APPLY, &variant, slices * u64::from(self.p.tiling.parts));
         if dense.is_none() && !self.backward && p.relu_bits != 0 {
             (self.p.inner, self.p.channel_count) = (problem.inner().into(), problem.channels.into());

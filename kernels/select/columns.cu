@@ -1,0 +1,123 @@
+// Long rows that lie side by side, such as the columns of a tall matrix. These two kernels take the place of the
+// bracket kernel's sample and first sweep, with neighbouring threads on neighbouring rows. It does the rest.
+
+#include "common/onchip.cuh"
+#include "select/pivots.cuh"
+
+// A block for each row.
+template <class Bits>
+DEVICE void choose_pivots(const BracketParams& p) {
+  for (u64 number = blockIdx.x; number < p.input.rows; number += gridDim.x) {
+    Sifted& sifted = global<Sifted>(p.sifted)[number];
+    if (threadIdx.x == 0) sifted = Sifted{};
+    fetch(Group<>{blockDim.x}, Row<Bits>::of(p.input, number), KeySpan<Bits>{dynamic_shared, 1u << p.log_samples},
+          false, [&](u32 i) { return sample_place(i, p.log_samples, p.input.n); });
+    __syncthreads();
+    find_pivots<Bits>(p, p.input.n, 1, [&](u32, bool is_high, u64 key) { sifted.pivots[is_high] = key; });
+    __syncthreads();
+  }
+}
+
+// A block takes a stretch of some neighbouring rows. It batches their candidates in shared memory, so that each
+// row's list grows by one run.
+template <class Bits>
+DEVICE void sift(const BracketParams& p) {
+  using K = Keys<Bits>;
+  using Key = typename K::Key;
+  constexpr u32 LOADS = K::WIDTH == 64 ? 16 : 32, BATCHED = K::WIDTH == 64 ? 3072 : 4096;
+  __shared__ Bits batch_keys[BATCHED];
+  __shared__ u32 batch_indices[BATCHED];
+  __shared__ Sifted totals[SIFT_ROWS];
+  const u32 width = lesser<u64>(p.input.rows, SIFT_ROWS), depth = SIFT_THREADS / width, room = BATCHED / width;
+  const u32 mine = threadIdx.x % width, n = p.input.n;
+  const u64 bundles = ceil_div(p.input.rows, width), works = bundles * ceil_div(p.input.n, depth * SIFT_VALUES);
+  const i64 stride = p.input.reduced.strides[0];
+  const auto store = [&](u64 number, u32 slot, Bits key, u32 index) {
+    if (slot >= p.list_capacity) return;
+    global<Bits>(p.lists)[number * p.list_capacity + slot] = key;
+    if (p.targets.indices) global<u32>(p.positions)[number * p.list_capacity + slot] = index;
+  };
+  for (u64 work = blockIdx.x; work < works; work += gridDim.x) {
+    const u64 first_row = work % bundles * width, number = first_row + mine;
+    if (threadIdx.x < width) totals[threadIdx.x] = Sifted{};
+    __syncthreads();
+    if (number < p.input.rows && threadIdx.x < depth * width) {
+      Sifted& sifted = global<Sifted>(p.sifted)[number];
+      Sifted& total = totals[mine];
+      const Key low = sifted.pivots[0], high = sifted.pivots[1];
+      const u64 address = Row<Bits>::of(p.input, number).address;
+      const u32 start = work / bundles * depth * SIFT_VALUES + threadIdx.x / width;
+      u32 below = 0, nans = 0, ties[2] = {}, tie_indices[2] = {};
+      for (u32 first = start; first < lesser(n, start + depth * SIFT_VALUES); first += depth * LOADS) {
+        const auto value = [&](u32 i) { return __ldg(global<const Bits>(address + (first + i * depth) * stride)); };
+        const u32 count = lesser(ceil_div(n - first, depth), LOADS);
+        // The values of a short last batch are all looked at one by one.
+        u32 picked = __funnelshift_lc(~0u, 0, count);
+        if (count == LOADS) {
+          Key keys[LOADS], greatest = 0;
+#pragma unroll
+          for (u32 i = 0; i < LOADS; i++) keys[i] = value(i);
+          K::convert_words(p.input.order, keys);
+          picked = 0;
+#pragma unroll
+          for (u32 i = 0; i < LOADS; i++) {
+            const Key key = keys[i] = Bits(keys[i]);
+            below += key < low;
+            if (key - low <= high - low) picked |= 1 << i;
+            greatest = max(greatest, key);
+          }
+          if (greatest == K::LAST) {
+#pragma unroll
+            for (u32 i = 0; i < LOADS; i++) nans += keys[i] == K::LAST;
+          }
+        }
+        while (picked) {
+          const u32 i = pop_top_bit(picked), index = first + i * depth;
+          const Key key = K::of(p.input.order, value(i));
+          if (count < LOADS) below += key < low, nans += key == K::LAST;
+          if (key == low) {
+            ties[0]++, tie_indices[0] = max(tie_indices[0], ~index);
+          } else if (key == high) {
+            ties[1]++, tie_indices[1] = max(tie_indices[1], ~index);
+          } else if (key - low < high - low) {
+            const u32 slot = atomicAdd(&total.length, 1);
+            if (slot < room) {
+              batch_keys[mine * room + slot] = key, batch_indices[mine * room + slot] = index;
+            } else {
+              store(number, atomicAdd(&sifted.length, 1), key, index);
+            }
+          }
+        }
+      }
+      atomicAdd(&total.below, below);
+      if (nans && K::is_float(p.input.order)) atomicAdd(&total.nans, nans);
+      for (int end = 0; end < 2; end++) {
+        if (ties[end]) atomicAdd(&total.ties[end], ties[end]), atomicMax(&total.tie_indices[end], tie_indices[end]);
+      }
+    }
+    __syncthreads();
+    __shared__ u32 run_starts[SIFT_ROWS];
+    if (threadIdx.x < width && number < p.input.rows) {
+      Sifted& sifted = global<Sifted>(p.sifted)[number];
+      const Sifted& total = totals[mine];
+      run_starts[mine] = atomicAdd(&sifted.length, lesser(total.length, room));
+      atomicAdd(&sifted.below, total.below);
+      if (total.nans) atomicAdd(&sifted.nans, total.nans);
+      for (int end = 0; end < 2; end++) {
+        if (!total.ties[end]) continue;
+        atomicAdd(&sifted.ties[end], total.ties[end]);
+        atomicMax(&sifted.tie_indices[end], total.tie_indices[end]);
+      }
+    }
+    __syncthreads();
+    for (u32 row = warp_id(); row < width; row += SIFT_THREADS / 32) {
+      for (u32 i = lane_id(); i < lesser(totals[row].length, room); i += 32) {
+        store(first_row + row, run_starts[row] + i, batch_keys[row * room + i], batch_indices[row * room + i]);
+      }
+    }
+    __syncthreads();
+  }
+}
+
+KERNEL_FOR_EACH_WIDTH(select_columns_pivots, BracketParams, choose_pivots, 512)
+KERNEL_FOR_EACH_WIDTH(select_columns_sift, BracketParams, sift, SIFT_THREADS, 3)
