@@ -94,6 +94,15 @@ fn level_pieces(levels: &[Level], rows: u64, mut n: u64, size: u64) -> Vec<Piece
     levels.iter().map(piece).collect()
 }
 
+fn list_pieces(p: &BracketParams, lists: u64, size: u64) -> Vec<Piece> {
+    let candidates = lists * u64::from(p.list_capacity);
+    vec![
+        (p.lists, candidates * size),
+        (p.positions, if p.targets.indices == 0 { 0 } else { candidates * 4 }),
+        (p.sifted, lists * size_of::<Sifted>() as u64),
+    ]
+}
+
 fn bracket_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
     let p: BracketParams = read(&launch.parameters);
     let blocks = u64::from(launch.blocks);
@@ -103,15 +112,14 @@ fn bracket_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
     assert!(p.input.n.div_ceil(p.parts.into()) <= 1 << 31, "a block counts in 32 bits");
     assert!(p.gather_pitch >= p.targets.count * p.gather_capacity);
     let bins = if p.targets.count > 1 { MOST_BRACKETS << LOG_BINS_FOR_EACH } else { 1 << LOG_BINS_FOR_ONE };
-    let candidates = warps * u64::from(p.list_capacity);
-    vec![
+    let mut pieces = list_pieces(&p, if p.sifted == 0 { warps } else { p.input.rows }, size);
+    pieces.extend([
         (p.boards, teams * u64::from(BOARD_BYTES + 3 * 8 * bins)),
         (p.progress, blocks * u64::from(PROGRESS_BYTES)),
         (p.gathered, teams * u64::from(p.gather_pitch) * size),
-        (p.lists, candidates * size),
-        (p.positions, if p.targets.indices == 0 { 0 } else { 4 * candidates }),
         (if p.targets.as_keys == 0 { 0 } else { p.targets.values }, p.input.rows * size),
-    ]
+    ]);
+    pieces
 }
 
 fn selection_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
@@ -121,6 +129,11 @@ fn selection_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
     };
     match launch.kernel.module_name().to_str().unwrap() {
         "select_bracket" | "select_brackets" => bracket_pieces(launch, size),
+        "select_columns" => {
+            let p: BracketParams = read(&launch.parameters);
+            assert!(p.input.n < 1 << 31, "sifting counts in 32 bits");
+            list_pieces(&p, p.input.rows, size)
+        }
         "topk_chunks" => {
             let p: ChunkParams = read(&launch.parameters);
             level_pieces(&p.levels[..p.depth as usize], p.input.rows, p.input.n, size)
