@@ -89,8 +89,7 @@ impl Compiler {
                 nvcc.display()
             )
         });
-        let flags =
-            ["--fatbin", "-std=c++17", "-Xptxas=-v", "-lineinfo", "-Xfatbin=-compress-all", "-Ikernels"];
+        let flags = ["--fatbin", "-std=c++17", "-Xptxas=-v", "-Xfatbin=-compress-all", "-Ikernels"];
         let gencode = targets.iter().map(|(arch, code)| format!("-gencode=arch={arch},code={code}"));
         Self {
             nvcc,

@@ -15,7 +15,8 @@ DEVICE double load_real(u64 array, u32 type, u32 i, double absent = 0) {
       "@p ld.global.u16 %1, [%2]; @q ld.global.u32 %1, [%2]; @r ld.global.u64 %0, [%2];}"
       : "+l"(wide), "+r"(narrow)
       : "l"(array + u64{i} * size), "r"(size));
-  const float single = type == REAL_F16 ? __half2float(__ushort_as_half(narrow)) : __uint_as_float(narrow << (size == 2 ? 16 : 0));
+  const float single = type == REAL_F16 ? __half2float(__ushort_as_half(narrow))
+                                        : __uint_as_float(narrow << (size == 2 ? 16 : 0));
   return size % 8 ? single : bit_cast<double>(wide);
 }
 
@@ -55,9 +56,11 @@ struct Statistics {
     return of(p, m.mean(), m.deviations() * m.share());
   }
 
-  static DEVICE Statistics running(const NormParams& p, const Inputs& in) { return of(p, in.running_mean, in.running_var); }
+  static DEVICE Statistics running(const NormParams& p, const Inputs& in) {
+    return of(p, in.running_mean, in.running_var);
+  }
 
-static DEVICE Statistics saved(const NormParams& p, u32 c) {
+  static DEVICE Statistics saved(const NormParams& p, u32 c) {
     return {global<const double>(p.saved)[c], global<const double>(p.saved)[p.channels + c]};
   }
 
@@ -92,12 +95,13 @@ struct Coefficients {
 
   // The backward pass calls this too, so that it finds ReLU's corner exactly where the forward pass did.
   static DEVICE Coefficients forward(const Inputs& in, const Statistics& s) {
-const double scale = __dmul_rn(s.inverse_deviation, in.weight);
-const Real mean = s.mean;
+    const double scale = __dmul_rn(s.inverse_deviation, in.weight);
+    const Real mean = s.mean;
     return {mean, Real(scale), Real(fma(__dsub_rn(mean, s.mean), scale, in.bias))};
   }
 
-  static DEVICE Coefficients backward(const NormParams& p, const Inputs& in, const Statistics& s, const Moments& m) {
+  static DEVICE Coefficients backward(const NormParams& p, const Inputs& in, const Statistics& s,
+                                      const Moments& m) {
     Coefficients k = forward(in, s);
     if (p.training && m.count > 0) {
       const double share = k.scale * m.share();
@@ -110,7 +114,8 @@ const Real mean = s.mean;
 };
 
 // Writes whatever a channel's forward sums lead to.
-DEVICE void conclude_forward(const NormParams& p, u32 c, const Inputs& in, const Moments& m, const Statistics& s) {
+DEVICE void conclude_forward(const NormParams& p, u32 c, const Inputs& in, const Moments& m,
+                             const Statistics& s) {
   if (p.record_out) Record(p, p.record_out, 0).write(c, m.count, s.mean, m.deviations());
   s.save(p, c);
   if (!p.running_mean || m.count == 0) return;

@@ -24,7 +24,8 @@ DEVICE void merge(const NormParams& p, Conclude conclude) {
 extern "C" __global__ void __launch_bounds__(NORM_THREADS) batchnorm_conclude_forward(PARAMS NormParams p) {
   merge(p, [&](u32 c, const Moments& total) {
     const Inputs in(p, c, true);
-conclude_forward(p, c, in, total, p.training ? Statistics::of_batch(p, total) : Statistics::running(p, in));
+    conclude_forward(p, c, in, total,
+                     p.training ? Statistics::of_batch(p, total) : Statistics::running(p, in));
   });
 }
 

@@ -8,7 +8,8 @@
 class Exchange {
  public:
   DEVICE Exchange(const NormParams& p, const Share& share)
-      : channels(share.channels), part(share.part),
+      : channels(share.channels),
+        part(share.part),
         parts(p.tiling.parts),
         slots(p.slots + u64{share.first_channel} * (parts + 1) * SLOT_BYTES) {}
 

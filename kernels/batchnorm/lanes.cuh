@@ -128,7 +128,7 @@ struct Lanes {
     const auto fetch = [&](u32 channel, u32 entry) {
       const u32 repeat = entry / tiling.run;
       const u32 i = (repeat * (tiling.slice_channels.value - 1) + channel) * tiling.run.value + entry;
-const u32 counts = scratch.counts[i / LANES];
+      const u32 counts = scratch.counts[i / LANES];
       return Moments{double((counts & 0xffffff) + (counts >> 24 + i % LANES & 1)),
                      BACKWARD ? 0.0 : scratch.shift[i], scratch.sum[i], scratch.squares[i]};
     };
@@ -137,10 +137,11 @@ const u32 counts = scratch.counts[i / LANES];
 
   // From a channel's sums over the whole tensor to its coefficients. One block also `concludes` it.
   static DEVICE Channel finish(const NormParams& p, u32 channel, const Moments& total, bool concludes) {
-const Inputs in(p, channel, !BACKWARD);
+    const Inputs in(p, channel, !BACKWARD);
     const Statistics statistics = BACKWARD ? Statistics::saved(p, channel) : Statistics::of_batch(p, total);
     const Moments exact = BACKWARD ? about_exact_mean<Real>(total, statistics) : total;
-    const Channel result = BACKWARD ? Channel::backward(p, in, statistics, exact) : Channel::forward(in, statistics);
+    const Channel result =
+        BACKWARD ? Channel::backward(p, in, statistics, exact) : Channel::forward(in, statistics);
     if (concludes && BACKWARD) conclude_backward(p, channel, exact, statistics);
     if (concludes && !BACKWARD) conclude_forward(p, channel, in, exact, statistics);
     return result;

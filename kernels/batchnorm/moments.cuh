@@ -53,14 +53,14 @@ DEVICE void merge_channels(u32 channels, u32 entries, Fetch fetch, Emit emit) {
   __shared__ Moments of_warp[NORM_THREADS / 32];
   const u32 most = greater<int>(bit_width(NORM_THREADS - 1) - bit_width(channels - 1), 0);
   const u32 log_crew = lesser(most, bit_width(entries - 1));
-const u32 crew = 1 << log_crew, member = threadIdx.x & crew - 1;
-  #pragma unroll 1
-for (u32 first = 0; first < channels; first += NORM_THREADS >> log_crew) {
+  const u32 crew = 1 << log_crew, member = threadIdx.x & crew - 1;
+#pragma unroll 1
+  for (u32 first = 0; first < channels; first += NORM_THREADS >> log_crew) {
     const u32 channel = first + (threadIdx.x >> log_crew);
     Moments total{};
     if (channel < channels) {
-      #pragma unroll 1
-for (u32 entry = member; entry < entries; entry += crew) total.add(fetch(channel, entry));
+#pragma unroll 1
+      for (u32 entry = member; entry < entries; entry += crew) total.add(fetch(channel, entry));
     }
     total.add_lanes(lesser(crew, 32u));
     if (crew > 32) {

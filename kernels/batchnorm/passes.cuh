@@ -8,11 +8,9 @@ template <class T, template <class> class Place, bool BACKWARD, bool FUSED = tru
 struct Pass {
   using At = Place<T>;
   using State = Lanes<T, At::LANES, BACKWARD, FUSED>;
-  
 
   At at[ITEMS];
   typename State::Item items[ITEMS];
-  
 
   DEVICE void load(const NormParams& p, const Share& share, u32 group, bool has_work, bool applying) {
 #pragma unroll
@@ -20,8 +18,8 @@ struct Pass {
       const auto packet = share.packet<ITEMS, typename At::Index>(p, group, i);
       at[i] = At(p, share.slice, packet, has_work && packet < p.tiling.packets);
       if constexpr (At::LANES > 1) at[i].keeps_stores = true;
-if (at[i].live) items[i] = State::load(p, at[i], applying);
-}
+      if (at[i].live) items[i] = State::load(p, at[i], applying);
+    }
   }
 
   // Neighbouring blocks take neighbouring slices, which lie side by side in memory.
@@ -31,7 +29,7 @@ if (at[i].live) items[i] = State::load(p, at[i], applying);
     for (u32 turn = blockIdx.x; turn < works; turn += gridDim.x) {
       const u32 work = p.reversed ? works - 1 - turn : turn;
       const Share share(p, work % p.tiling.slices, work / p.tiling.slices);
-body(share, share.has_work<At::LANES>(p));
+      body(share, share.has_work<At::LANES>(p));
       __syncthreads();
     }
   }
@@ -63,7 +61,7 @@ body(share, share.has_work<At::LANES>(p));
   }
 
   static DEVICE typename State::Channel coefficients(const NormParams& p, u32 channel, bool saves) {
-const Inputs in(p, channel, !BACKWARD);
+    const Inputs in(p, channel, !BACKWARD);
     if (BACKWARD) {
       Moments total{};
       for (u32 rank = 0; rank < p.ranks; rank++) {
@@ -73,8 +71,7 @@ const Inputs in(p, channel, !BACKWARD);
       return State::Channel::backward(p, in, Statistics::saved(p, channel), total);
     }
     const bool from_running = !p.training && p.running_mean;
-    const Statistics statistics =
-        from_running ? Statistics::running(p, in) : Statistics::saved(p, channel);
+    const Statistics statistics = from_running ? Statistics::running(p, in) : Statistics::saved(p, channel);
     const auto result = State::Channel::forward(in, statistics);
     if (from_running && saves) statistics.save(p, channel);
     return result;
@@ -105,13 +102,15 @@ const Inputs in(p, channel, !BACKWARD);
   }
 };
 
-#define PASS_KERNEL(pass, name, blocks, ...) \
-  extern "C" __global__ void __launch_bounds__(NORM_THREADS, blocks) batchnorm_##pass##_##name(PARAMS NormParams p) { \
-    Pass<__VA_ARGS__>().pass(p); \
+#define PASS_KERNEL(pass, name, blocks, ...)                         \
+  extern "C" __global__ void __launch_bounds__(NORM_THREADS, blocks) \
+      batchnorm_##pass##_##name(PARAMS NormParams p) {               \
+    Pass<__VA_ARGS__>().pass(p);                                     \
   }
 
-#define PASS_KERNELS(pass, type, T) \
-  PASS_KERNEL(pass, forward_##type, 2, T, DensePlace, false) \
-  PASS_KERNEL(pass, backward_##type, 2, T, DensePlace, true) \
+// `blocks` of the dense forward kernel fit an SM.
+#define PASS_KERNELS(pass, blocks, type, T)                              \
+  PASS_KERNEL(pass, forward_##type, blocks, T, DensePlace, false)        \
+  PASS_KERNEL(pass, backward_##type, 2, T, DensePlace, true)             \
   PASS_KERNEL(pass, forward_##type##_strided, 3, T, StridedPlace, false) \
   PASS_KERNEL(pass, backward_##type##_strided, 2, T, StridedPlace, true)

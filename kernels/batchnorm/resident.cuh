@@ -63,7 +63,9 @@ class Resident {
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) {
       copy_async(cell(0), i * NORM_THREADS, group.at[i].address(p, INPUT), policy, group.at[i].live);
-      if (BACKWARD) copy_async(cell(0), (ITEMS + i) * NORM_THREADS, group.at[i].address(p, SECOND), policy, group.at[i].live);
+      if (BACKWARD)
+        copy_async(cell(0), (ITEMS + i) * NORM_THREADS, group.at[i].address(p, SECOND), policy,
+                   group.at[i].live);
     }
   }
 
@@ -79,14 +81,16 @@ class Resident {
         uint4& r = kept[which][i];
         const u32 shared = __cvta_generic_to_shared(cell(i));
         if (to_registers) {
-          asm volatile("{.reg .pred p; setp.eq.u32 p, %5, %6; @p ld.volatile.shared.v4.b32 {%0, %1, %2, %3}, [%4];}"
-                       : "+r"(r.x), "+r"(r.y), "+r"(r.z), "+r"(r.w)
-                       : "r"(shared), "r"(group), "r"(which)
-                       : "memory");
+          asm volatile(
+              "{.reg .pred p; setp.eq.u32 p, %5, %6; @p ld.volatile.shared.v4.b32 {%0, %1, %2, %3}, [%4];}"
+              : "+r"(r.x), "+r"(r.y), "+r"(r.z), "+r"(r.w)
+              : "r"(shared), "r"(group), "r"(which)
+              : "memory");
         } else {
-          asm volatile("{.reg .pred p; setp.eq.u32 p, %5, %6; @p st.shared.v4.b32 [%4], {%0, %1, %2, %3};}" ::"r"(r.x),
-                       "r"(r.y), "r"(r.z), "r"(r.w), "r"(shared), "r"(group), "r"(which)
-                       : "memory");
+          asm volatile(
+              "{.reg .pred p; setp.eq.u32 p, %5, %6; @p st.shared.v4.b32 [%4], {%0, %1, %2, %3};}" ::"r"(r.x),
+              "r"(r.y), "r"(r.z), "r"(r.w), "r"(shared), "r"(group), "r"(which)
+              : "memory");
         }
       }
     }
@@ -153,7 +157,8 @@ class Resident {
       const bool returning = step + ring < groups;
       const u32 group = returning ? applied_at(step + ring) : step + ring - groups;
       const Places here = places(work, applied_at(step));
-const Places ahead = places(returning ? work.slice : next.slice, returning ? work.packets : next.packets, group);
+      const Places ahead =
+          places(returning ? work.slice : next.slice, returning ? work.packets : next.packets, group);
       take(here, true, items);
       if (returning && group < KEPT) {
         transfer(group, false);
@@ -180,7 +185,7 @@ const Places ahead = places(returning ? work.slice : next.slice, returning ? wor
   }
 
   // Spares the channels' parameters a miss after the exchange.
-DEVICE void prefetch_parameters(const Share& share) const {
+  DEVICE void prefetch_parameters(const Share& share) const {
     for (u32 c = threadIdx.x; c < share.channels; c += NORM_THREADS) {
       const u32 channel = share.first_channel + c;
       const auto prefetch = [&](u64 array, u32 type) {
@@ -190,7 +195,6 @@ DEVICE void prefetch_parameters(const Share& share) const {
       prefetch(p.bias, p.parameter_type);
       prefetch(p.running_mean, p.running_type);
       prefetch(p.running_var, p.running_type);
-
     }
   }
 
@@ -224,11 +228,11 @@ DEVICE void prefetch_parameters(const Share& share) const {
     while (work.channels) {
       const Work next(p, work.slice + teams, work.part);
       prefetch_parameters(work);
-state.begin_sums(p, work, scratch);
-      
+      state.begin_sums(p, work, scratch);
+
       sum(work);
       if (next.channels) prefetch_next(next);
-if (exchanges && work.slice < teams) grid.barrier_wait(std::move(cleared));
+      if (exchanges && work.slice < teams) grid.barrier_wait(std::move(cleared));
 
       // A block that is alone fills its slots before it reads them, so they need not start out blank.
       const Exchange exchange(p, work);

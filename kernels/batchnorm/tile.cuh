@@ -49,7 +49,8 @@ struct Share {
       : slice(slice),
         part(part),
         first_channel(slice * p.tiling.slice_channels.value),
-        channels(slice < p.tiling.slices ? lesser(p.tiling.slice_channels.value, p.channels - first_channel) : 0) {}
+        channels(slice < p.tiling.slices ? lesser(p.tiling.slice_channels.value, p.channels - first_channel)
+                                         : 0) {}
 
   // The channel, counted within the slice, of lane `lane` of this thread's packets.
   template <int LANES>
@@ -67,7 +68,8 @@ struct Share {
   template <int ITEMS, class Index>
   DEVICE Index packet(const NormParams& p, u32 group, u32 item) const {
     const u32 step = ITEMS * p.tiling.loaders;
-return Index{group} * (p.tiling.parts * Index{step}) + (part * Index{step} + threadIdx.x) + item * p.tiling.loaders;
+    return Index{group} * (p.tiling.parts * Index{step}) + (part * Index{step} + threadIdx.x) +
+           item * p.tiling.loaders;
   }
 };
 
@@ -88,15 +90,19 @@ struct DensePlace {
 
   // Bit i says whether lane i takes part.
   DEVICE u32 valid(const NormParams&) const { return (1 << LANES) - 1; }
-  DEVICE u64 address(const NormParams& p, Tensor tensor) const { return address_of(p, tensor) + u64{offset} * 16; }
+  DEVICE u64 address(const NormParams& p, Tensor tensor) const {
+    return address_of(p, tensor) + u64{offset} * 16;
+  }
   DEVICE Value load(const NormParams& p, Tensor tensor) const {
     return bit_cast<Value>(load_packet(address(p, tensor), cache_policy(true)));
   }
   DEVICE void store(const NormParams& p, Tensor tensor, const Value& value) const {
     store_packet(address(p, tensor), bit_cast<uint4>(value), cache_policy(keeps_stores), live);
-}
-DEVICE u32 load_bits(const NormParams& p) const { return global<const u8>(p.relu_bits)[offset]; }
-  DEVICE void store_bits(const NormParams& p, u32 bits) const { if (live) global<u8>(p.relu_bits)[offset] = bits; }
+  }
+  DEVICE u32 load_bits(const NormParams& p) const { return global<const u8>(p.relu_bits)[offset]; }
+  DEVICE void store_bits(const NormParams& p, u32 bits) const {
+    if (live) global<u8>(p.relu_bits)[offset] = bits;
+  }
 };
 
 // The short packet at the end of dense tensors.
@@ -136,10 +142,10 @@ struct StridedPlace {
   using Value = Packet<T, 1>;
   using Index = u64;
   i64 offsets[6];
-bool live;
+  bool live;
 
   DEVICE StridedPlace() {}
-    DEVICE StridedPlace(const NormParams& p, u32 slice, u64 packet, bool live) : live(live) {
+  DEVICE StridedPlace(const NormParams& p, u32 slice, u64 packet, bool live) : live(live) {
     const auto [position, column] = divide(packet, p.wide_width);
     locate(p, slice * p.tiling.width.value + column, position);
   }

@@ -140,9 +140,11 @@ DEVICE uint4 load_packet(u64 address, u64 policy) {
 // A predicate keeps a run of stores free of branches.
 DEVICE void store_packet(u64 address, uint4 r, u64 policy, bool wanted) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %6, 0; @p st.global.L2::cache_hint.v4.b32 [%4], {%0, %1, %2, %3}, %5;}" ::"r"(r.x),
-               "r"(r.y), "r"(r.z), "r"(r.w), "l"(address), "l"(policy), "r"(u32{wanted})
-               : "memory");
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %6, 0; @p st.global.L2::cache_hint.v4.b32 [%4], {%0, %1, %2, %3}, "
+      "%5;}" ::"r"(r.x),
+      "r"(r.y), "r"(r.z), "r"(r.w), "l"(address), "l"(policy), "r"(u32{wanted})
+      : "memory");
 #else
   if (wanted) __stwb(global<uint4>(address), r);
 #endif
@@ -165,7 +167,8 @@ DEVICE void copy_async(uint4* base, int offset, u64 from, u64 policy, bool wante
   // The mask prevents that, and changes nothing outside a cluster.
   const u32 shared = (u32(__cvta_generic_to_shared(base)) & 0xffffff) + offset * 16;
   asm volatile(
-      "{.reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;}" ::"r"(shared),
+      "{.reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, "
+      "%2;}" ::"r"(shared),
       "l"(from), "l"(policy), "r"(u32{wanted})
       : "memory");
 #else
@@ -191,10 +194,10 @@ DEVICE void await_copies() {
 // The instruction takes only a constant, so this may wait for more than it was asked to.
 DEVICE void await_copies(u32 pending) {
   if (pending >= 5) {
-await_copies<5>();
-} else if (pending >= 2) {
-await_copies<2>();
-} else if (pending == 1) {
+    await_copies<5>();
+  } else if (pending >= 2) {
+    await_copies<2>();
+  } else if (pending == 1) {
     await_copies<1>();
   } else {
     await_copies<0>();

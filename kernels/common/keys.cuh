@@ -127,7 +127,9 @@ struct Keys {
       if constexpr (WIDTH == 64) {
         mask |= u32{offset <= span} << first + i;
       } else {
-        asm("{.reg .pred p; setp.le.u32 p, %1, %2; @p or.b32 %0, %0, %3;}" : "+r"(mask) : "r"(offset), "r"(span), "r"(1 << first + i));
+        asm("{.reg .pred p; setp.le.u32 p, %1, %2; @p or.b32 %0, %0, %3;}"
+            : "+r"(mask)
+            : "r"(offset), "r"(span), "r"(1 << first + i));
       }
     }
   }
@@ -138,9 +140,25 @@ struct Keys {
     return mask;
   }
 
+  // Whether values can be compared with the ends of a range that starts at `low` by the sign of a difference.
+  // That spares making their keys, and uses the floating-point units, which are idle otherwise.
+  static DEVICE bool compares_as_float(const Order& order, Key low) {
+    return WIDTH < 64 && is_float(order) && !order.by_magnitude && low <= infinity(order);
+  }
+
+  // The ends for that. One that is no value's key comes out as NaN, and the low end's zero must be -0.
+  static DEVICE Bits low_end(const Order& order, Key low) {
+    return low == LAST / 2 + 1 ? low : bits(order, low);
+  }
+
+  // Shifts into the masks whether a float32 is below `low`, and above `high`. A NaN is neither.
+  static DEVICE void compare_float(u32 x, u32 low, u32 high, u32& below, u32& above) {
+    below = __funnelshift_l(__float_as_uint(__fsub_rn(__uint_as_float(x), __uint_as_float(low))), below, 1);
+    above = __funnelshift_l(__float_as_uint(__fsub_rn(__uint_as_float(high), __uint_as_float(x))), above, 1);
+  }
+
   // The key of +infinity in ascending order.
   static DEVICE Key infinity(const Order& order) {
-    static_assert(WIDTH == 16 || WIDTH == 32);
     return WIDTH == 32 ? 0xff800000 : order.kind == KIND_F16 ? 0xfc00 : 0xff80;
   }
 

@@ -11,9 +11,8 @@ DEVICE void fetch(const G& group, const Row<Bits>& row, KeySpan<Bits> to, bool i
   constexpr u32 LANES = Keys<Bits>::LANES, IN_FLIGHT = 8;
   u32 done = 0;
   if (in_packets && row.is_aligned()) {
-    
-    #pragma unroll 2
-for (u32 i = group.rank(); i < to.count / LANES; i += group.size) {
+#pragma unroll 2
+    for (u32 i = group.rank(); i < to.count / LANES; i += group.size) {
       copy_async(to.packets + i, row.address + index(i * LANES) * sizeof(Bits));
     }
     commit_copies();
@@ -30,7 +29,8 @@ for (u32 i = group.rank(); i < to.count / LANES; i += group.size) {
     Bits values[IN_FLIGHT];
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; i++) {
-      if (first + i * group.size < to.count) values[i] = *global<const Bits>(row.address + index(first + i * group.size) * stride);
+      if (first + i * group.size < to.count)
+        values[i] = *global<const Bits>(row.address + index(first + i * group.size) * stride);
     }
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; i++) {

@@ -10,9 +10,9 @@ template <bool NAMED = false>
 struct Crew : Group<NAMED> {
   struct Header {
     u32 cursors[2], bin, before, count;
-// Counts the keys outside a histogram, which costs less than a branch around them.
-u32 outside;
-};
+    // Counts the keys outside a histogram, which costs less than a branch around them.
+    u32 outside;
+  };
   static_assert(sizeof(Header) <= SCRATCH_HEADER_BYTES);
 
   DEVICE Crew(u32 size, void* scratch)
@@ -59,7 +59,8 @@ struct KeySpan {
       // A whole batch has no bounds to test.
       if (first + (BATCH - 1) * group.size < packet_count()) {
 #pragma unroll
-        for (int i = 0; i < BATCH; i++) K::mark(mask, i * K::LANES, packets[first + i * group.size], low, high - low);
+        for (int i = 0; i < BATCH; i++)
+          K::mark(mask, i * K::LANES, packets[first + i * group.size], low, high - low);
       } else {
 #pragma unroll 1
         for (u32 i = first, bit = 0; i < packet_count(); i += group.size, bit += K::LANES) {
@@ -138,10 +139,11 @@ struct Narrowed {
   u32 below, count;
 };
 
-// Narrows `range` until it is one key or holds at most `enough`. No key is below it, and the one of this rank is
-// within. `keys` may become a list of fewer. It starts with a barrier.
+// Narrows `range` until it is one key or holds at most `enough`. No key is below it, and the one of this rank
+// is within. `keys` may become a list of fewer. It starts with a barrier.
 template <class Bits, class C, class Key>
-DEVICE Narrowed<Key> narrow_to_rank(const C& crew, KeySpan<Bits>& keys, u32 rank, Range<Key> range, u32 enough) {
+DEVICE Narrowed<Key> narrow_to_rank(const C& crew, KeySpan<Bits>& keys, u32 rank, Range<Key> range,
+                                    u32 enough) {
   using K = Keys<Bits>;
   auto& header = crew.header();
   uint4* const my_bins = crew.bins() + 2 * crew.rank();
@@ -206,7 +208,8 @@ DEVICE Found<Key> find_rank(const C& crew, KeySpan<Bits> keys, u32 rank, Range<K
   crew.sync();
   const Key mine = warp_sort(lane_id() < count ? few[lane_id()] : Keys<Bits>::LAST);
   const Key key = __shfl_sync(ALL_LANES, mine, rank - below);
-  return {key, below + count_bits(__ballot_sync(ALL_LANES, mine < key)), count_bits(__ballot_sync(ALL_LANES, mine == key))};
+  return {key, below + count_bits(__ballot_sync(ALL_LANES, mine < key)),
+          count_bits(__ballot_sync(ALL_LANES, mine == key))};
 }
 
 // The key of rank + 1, given that of `rank`.

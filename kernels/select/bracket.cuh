@@ -1,6 +1,7 @@
 // Long rows, in one read. A team of blocks takes a row.
 //
-// 1. The team draws a sample, and each block picks the same two pivots that very likely bracket the wanted rank.
+// 1. The team draws a sample, and each block picks the same two pivots that very likely bracket the wanted
+// rank.
 // 2. One sweep counts the values below the bracket. Those inside go into a histogram and onto their warp's
 //    list of candidates. Values equal to a pivot are only counted, so ties take no room.
 // 3. Further steps narrow the range by histograms of the candidates, until few enough remain to gather.
@@ -24,17 +25,17 @@ class Bracket {
   using Key = typename K::Key;
   using T = Tile<Bits>;
   using Mask = typename T::Mask;
-  
+
   static constexpr u32 LOG_BINS = TARGETS == 1 ? LOG_BINS_FOR_ONE : LOG_BINS_FOR_EACH, BINS = 1 << LOG_BINS;
-// A block gathers this many keys in its bins, to spare each a trip to the team's counter.
+  // A block gathers this many keys in its bins, to spare each a trip to the team's counter.
   static constexpr u32 BATCH = BINS * 4 / sizeof(Bits);
 
   using Search = RankSearch<Bits, LOG_BINS>;
 
-struct alignas(16) Progress {
+  struct alignas(16) Progress {
     Search searches[TARGETS];
     u64 list_starts[16];
-u32 list_lengths[16];
+    u32 list_lengths[16];
     u32 step;
     bool finished;
   };
@@ -44,9 +45,9 @@ u32 list_lengths[16];
     Progress progress;
     Board board;
     alignas(8) u32 bins[TARGETS][BINS];
-u16 queues[16][QUEUE_LENGTH];
-// Counts the keys outside a histogram, which costs less than a branch around them.
-u32 outside;
+    u16 queues[16][QUEUE_LENGTH];
+    // Counts the keys outside a histogram, which costs less than a branch around them.
+    u32 outside;
   };
 
   const BracketParams& p;
@@ -54,7 +55,7 @@ u32 outside;
   const Team<TARGETS * BINS> team;
   const u32 targets = TARGETS == 1 ? 1 : p.targets.count;
   const bool holds_row = TARGETS == 1 && p.holds_row, is_sifted = TARGETS == 1 && p.sifted;
-const u32 warps = blockDim.x / 32, first_tile = team.part * warps + warp_id(), tile_step = p.parts * warps;
+  const u32 warps = blockDim.x / 32, first_tile = team.part * warps + warp_id(), tile_step = p.parts * warps;
   u64 list_start = u64{blockIdx.x * warps + warp_id()} * p.list_capacity;
   Row<Bits> row;
 
@@ -64,9 +65,9 @@ const u32 warps = blockDim.x / 32, first_tile = team.part * warps + warp_id(), t
   }
 
   DEVICE Course<Bits> course() const { return {row, first_tile, tile_step}; }
-DEVICE u64 index_at(u32 position) const { return course().index_at(position); }
+  DEVICE u64 index_at(u32 position) const { return course().index_at(position); }
 
-DEVICE void clear_bins() const {
+  DEVICE void clear_bins() const {
     for (u32 i = threadIdx.x; i < TARGETS * BINS; i += blockDim.x) (&shared.bins[0][0])[i] = 0;
   }
 
@@ -80,14 +81,16 @@ DEVICE void clear_bins() const {
   DEVICE void load_sample() const {
     const KeySpan<Bits> sample{dynamic_shared, 1u << p.log_samples};
     Row<Bits> from = row;
-if (p.shares_sample) from = {reinterpret_cast<u64>(gathered(0)), sample.count, nullptr};
+    if (p.shares_sample) from = {reinterpret_cast<u64>(gathered(0)), sample.count, nullptr};
     fetch(Group<>{blockDim.x}, from, sample, p.shares_sample,
           [&](u32 i) { return p.shares_sample ? i : sample_place(i, p.log_samples, row.n); });
     __syncthreads();
   }
 
   // A warp's only tile, as keys, if the whole row stays in the team's shared memory.
-  DEVICE uint4* held_tile() const { return dynamic_shared + (blockDim.x + warp_id() * 32) * (STAGE_BYTES / 16); }
+  DEVICE uint4* held_tile() const {
+    return dynamic_shared + (blockDim.x + warp_id() * 32) * (STAGE_BYTES / 16);
+  }
 
   // With the row on the chip, a bracket would cost more than it saves. Every key is then a candidate.
   DEVICE void hold_row() const {
@@ -98,7 +101,9 @@ if (p.shares_sample) from = {reinterpret_cast<u64>(gathered(0)), sample.count, n
     __syncthreads();
     const bool has_last = __any_sync(ALL_LANES, keys.convert(warp, p.input.order).high == K::LAST);
     constexpr u32 SHIFT = K::WIDTH > LOG_BINS ? K::WIDTH - LOG_BINS : 0;
-    keys.for_each(warp, [&](Key key, u32 at) { atomicAdd(at < keys.count ? &shared.bins[0][key >> SHIFT] : &shared.outside, 1); });
+    keys.for_each(warp, [&](Key key, u32 at) {
+      atomicAdd(at < keys.count ? &shared.bins[0][key >> SHIFT] : &shared.outside, 1);
+    });
     const u32 nans = has_last && K::is_float(p.input.order) ? keys.count_last(warp) : 0;
     if (lane_id() == 0) {
       if (nans) atomic_add(&shared.board.nans, nans);
@@ -111,33 +116,42 @@ if (p.shares_sample) from = {reinterpret_cast<u64>(gathered(0)), sample.count, n
     if (threadIdx.x < targets) search(threadIdx.x) = Search{{}, {0, K::LAST}};
     if (threadIdx.x == 0) shared.board = Board{}, shared.progress.step = 0, shared.progress.finished = false;
     if (holds_row) return hold_row();
-if (is_sifted) return take_over(number);
-load_sample();
-find_pivots<Bits>(p, row.n, targets,
-        [&](u32 t, bool is_high, Key key) {
-          (is_high ? search(t).pivots.high : search(t).pivots.low) = key;
-          (is_high ? search(t).range.high : search(t).range.low) = key;
-            });
+    if (is_sifted) return take_over(number);
+    load_sample();
+    find_pivots<Bits>(p, row.n, targets, [&](u32 t, bool is_high, Key key) {
+      (is_high ? search(t).pivots.high : search(t).pivots.low) = key;
+      (is_high ? search(t).range.high : search(t).range.low) = key;
+    });
     __syncthreads();
     first_sweep();
+  }
+
+  // A list is read in whole packets.
+  DEVICE void pad_list(u32 length) const {
+    const u32 slot = length + lane_id();
+    if (slot < ceil_div(length, K::LANES) * K::LANES) global<Bits>(p.lists)[list_start + slot] = 0;
   }
 
   // The first sweep was made for many rows at once. The team's warps share this row's one list.
   DEVICE void take_over(u64 number) {
     const Sifted sifted = global<const Sifted>(p.sifted)[number];
-    const u32 each = ceil_div(sifted.length, tile_step * 16) * 16, start = lesser(first_tile * each, sifted.length);
+    const u32 each = ceil_div(sifted.length, tile_step * 16) * 16,
+              start = lesser(first_tile * each, sifted.length);
     list_start = number * p.list_capacity + start;
- if (lane_id() == 0) {
-shared.progress.list_starts[warp_id()] = list_start;
-shared.progress.list_lengths[warp_id()] = lesser(each, sifted.length - start);
-}
+    if (lane_id() == 0) {
+      shared.progress.list_starts[warp_id()] = list_start;
+      shared.progress.list_lengths[warp_id()] = lesser(each, sifted.length - start);
+    }
+    if (start < sifted.length && sifted.length <= lesser(start + each, p.list_capacity))
+      pad_list(sifted.length - start);
     if (threadIdx.x == 0) {
       Search& s = search(0);
       s.pivots = s.range = {Key(sifted.pivots[0]), Key(sifted.pivots[1])};
       s.missed = sifted.length > p.list_capacity;
       if (team.part == 0) {
         shared.board.below[0] = sifted.below, shared.board.nans = sifted.nans;
-        for (int end = 0; end < 2; end++) s.ties[end] = sifted.ties[end], s.tie_indices[end] = ~u64{~sifted.tie_indices[end]};
+        for (int end = 0; end < 2; end++)
+          s.ties[end] = sifted.ties[end], s.tie_indices[end] = ~u64{~sifted.tie_indices[end]};
       }
     }
     __syncthreads();
@@ -152,8 +166,8 @@ shared.progress.list_lengths[warp_id()] = lesser(each, sifted.length - start);
       if (t < targets) pivots[t] = search(t).pivots, shifts[t] = search(t).shift();
     }
     Bits* const list = global<Bits>(p.lists) + list_start;
-u32* const positions = reinterpret_cast<u32*>(p.positions) + list_start;
-const auto pick = [&](const T& tile, Mask exists, u32 position) {
+    u32* const positions = reinterpret_cast<u32*>(p.positions) + list_start;
+    const auto pick = [&](const T& tile, Mask exists, u32 position) {
       Mask picked = 0;
 #pragma unroll
       for (int t = 0; t < TARGETS; t++) {
@@ -194,7 +208,7 @@ const auto pick = [&](const T& tile, Mask exists, u32 position) {
       length += count_bits(keepers);
       if (keep && slot < p.list_capacity) {
         list[slot] = key;
-        if (TARGETS == 1 && p.targets.indices) positions[slot] = position;
+        if (TARGETS == 1 && p.positions) positions[slot] = position;
       }
     };
     sweep(course(), p.stages, shared.queues[warp_id()], pick, take);
@@ -206,8 +220,7 @@ const auto pick = [&](const T& tile, Mask exists, u32 position) {
 #pragma unroll
     for (int t = 0; t < TARGETS; t++) add(shared.board.below[t], below[t]);
     if (K::is_float(order)) add(shared.board.nans, nans);
-    // The list is read in whole packets.
-    if (length + lane_id() < lesser(ceil_div(length, K::LANES) * K::LANES, p.list_capacity)) list[length + lane_id()] = 0;
+    if (length <= p.list_capacity) pad_list(length);
     same = warp_sum(same);
     if (lane_id() == 0) {
       if (same) atomicAdd(&search(0).ties[0], same), atomicAdd(&shared.bins[0][0], same);
@@ -219,13 +232,15 @@ const auto pick = [&](const T& tile, Mask exists, u32 position) {
   template <class Visit>
   DEVICE void scan_list(u32 length, Range<Key> range, Visit visit) const {
     constexpr u32 BATCH = K::LANES < 4 ? 8 : 32 / K::LANES;
-    const Bits* const list = holds_row ? reinterpret_cast<Bits*>(held_tile()) : reinterpret_cast<Bits*>(p.lists) + list_start;
+    const Bits* const list =
+        holds_row ? reinterpret_cast<Bits*>(held_tile()) : reinterpret_cast<Bits*>(p.lists) + list_start;
     const u32 packets = ceil_div(length, K::LANES);
     for (u32 first = lane_id(); first < packets; first += 32 * BATCH) {
       uint4 keys[BATCH];
       u32 mask = 0;
 #pragma unroll
-      for (u32 i = 0; i < BATCH; i++) keys[i] = reinterpret_cast<const uint4*>(list)[lesser(first + i * 32, packets - 1)];
+      for (u32 i = 0; i < BATCH; i++)
+        keys[i] = reinterpret_cast<const uint4*>(list)[lesser(first + i * 32, packets - 1)];
 #pragma unroll
       for (u32 i = 0; i < BATCH; i++) K::mark(mask, i * K::LANES, keys[i], range.low, range.high - range.low);
       while (mask) {
@@ -241,7 +256,8 @@ const auto pick = [&](const T& tile, Mask exists, u32 position) {
     const Range<Key> range = s.range, pivots = s.pivots;
     const Task task = s.task;
     const u32 shift = s.shift(), length = shared.progress.list_lengths[warp_id()];
-    const bool from_list = !s.missed && (holds_row || length <= p.list_capacity);
+    const bool from_list =
+        !s.missed && (holds_row || (length <= p.list_capacity && (task != LOCATE || p.positions)));
     Bits* const batch = reinterpret_cast<Bits*>(shared.bins[t]);
     // Maxima, of which the second and third are of inverses.
     u64 lower = 0, upper = 0, index = 0;
@@ -265,9 +281,12 @@ const auto pick = [&](const T& tile, Mask exists, u32 position) {
     const auto is_tie = [&](Key key) { return !holds_row && (key == pivots.low || key == pivots.high); };
     if (from_list) {
       scan_list(length, range, [&](Key key, u32 slot) {
-        if (!is_tie(key)) visit(key, 1, [&] { if (holds_row) return u64{first_tile} * T::WARP_VALUES + slot;
-const u32 position = global<const u32>(p.positions)[list_start + slot];
-return is_sifted ? u64{position} : index_at(position); });
+        if (!is_tie(key))
+          visit(key, 1, [&] {
+            if (holds_row) return u64{first_tile} * T::WARP_VALUES + slot;
+            const u32 position = global<const u32>(p.positions)[list_start + slot];
+            return is_sifted ? u64{position} : index_at(position);
+          });
       });
     } else {
       const auto pick = [&](const T& tile, Mask exists, u32) {
@@ -281,7 +300,8 @@ return is_sifted ? u64{position} : index_at(position); });
       });
     }
     if (threadIdx.x < 2 && s.ties[threadIdx.x]) {
-      visit(threadIdx.x ? pivots.high : pivots.low, s.ties[threadIdx.x], [&] { return ~s.tie_indices[threadIdx.x]; });
+      visit(threadIdx.x ? pivots.high : pivots.low, s.ties[threadIdx.x],
+            [&] { return ~s.tie_indices[threadIdx.x]; });
     }
     if (task == GATHER) hand_in(t, batch);
     if (task == COUNT || task == GATHER) return;
@@ -345,9 +365,9 @@ return is_sifted ? u64{position} : index_at(position); });
 #pragma unroll
     for (int t = 0; t < TARGETS; t++) gathering |= (tasks[t] == GATHER) << t;
     while (gathering) {
-const u32 t = pop_bit(gathering);
-search(t).rank_gathered(p, gathered(t));
-}
+      const u32 t = pop_bit(gathering);
+      search(t).rank_gathered(p, gathered(t));
+    }
     if (threadIdx.x == 0) shared.progress.step++;
     __syncthreads();
     for (u32 t = 0; t < targets; t++) {
@@ -378,7 +398,7 @@ search(t).rank_gathered(p, gathered(t));
     if (stepwise && p.launch > 1) {
       if (row.n == 0) return;
       copy_progress(false);
-if (is_sifted) list_start = shared.progress.list_starts[warp_id()];
+      if (is_sifted) list_start = shared.progress.list_starts[warp_id()];
       if (shared.progress.finished) return;
     } else {
       if (row.n == 0 && !together) return;
@@ -391,13 +411,14 @@ if (is_sifted) list_start = shared.progress.list_starts[warp_id()];
       const auto grid = cooperative_groups::this_grid();
       cooperative_groups::grid_group::arrival_token arrived;
       if (together) arrived = grid.barrier_arrive();
-      
+
       if (together && p.shares_sample) grid.barrier_wait(std::move(arrived));
       if (row.n) begin(number);
       if (together && !p.shares_sample) grid.barrier_wait(std::move(arrived));
       if (row.n == 0) return;
     }
-    for (bool counted = stepwise && p.launch > 1, swept = !counted && !is_sifted;; counted = true, swept = false) {
+    for (bool counted = stepwise && p.launch > 1, swept = !counted && !is_sifted;;
+         counted = true, swept = false) {
       if (counted && !decide(number)) break;
 #pragma unroll 1
       for (u32 t = 0; t < targets && !swept; t++) {

@@ -1,5 +1,6 @@
-// Long rows that lie side by side, such as the columns of a tall matrix. These two kernels take the place of the
-// bracket kernel's sample and first sweep, with neighbouring threads on neighbouring rows. It does the rest.
+// Long rows that lie side by side, such as the columns of a tall matrix. These two kernels take the place of
+// the bracket kernel's sample and first sweep, with neighbouring threads on neighbouring rows. It does the
+// rest.
 
 #include "common/onchip.cuh"
 #include "select/pivots.cuh"
@@ -10,16 +11,17 @@ DEVICE void choose_pivots(const BracketParams& p) {
   for (u64 number = blockIdx.x; number < p.input.rows; number += gridDim.x) {
     Sifted& sifted = global<Sifted>(p.sifted)[number];
     if (threadIdx.x == 0) sifted = Sifted{};
-    fetch(Group<>{blockDim.x}, Row<Bits>::of(p.input, number), KeySpan<Bits>{dynamic_shared, 1u << p.log_samples},
-          false, [&](u32 i) { return sample_place(i, p.log_samples, p.input.n); });
+    fetch(Group<>{blockDim.x}, Row<Bits>::of(p.input, number),
+          KeySpan<Bits>{dynamic_shared, 1u << p.log_samples}, false,
+          [&](u32 i) { return sample_place(i, p.log_samples, p.input.n); });
     __syncthreads();
     find_pivots<Bits>(p, p.input.n, 1, [&](u32, bool is_high, u64 key) { sifted.pivots[is_high] = key; });
     __syncthreads();
   }
 }
 
-// A block takes a stretch of some neighbouring rows. It batches their candidates in shared memory, so that each
-// row's list grows by one run.
+// A block takes a stretch of some neighbouring rows. It batches their candidates in shared memory, so that
+// each row's list grows by one run.
 template <class Bits>
 DEVICE void sift(const BracketParams& p) {
   using K = Keys<Bits>;
@@ -28,14 +30,16 @@ DEVICE void sift(const BracketParams& p) {
   __shared__ Bits batch_keys[BATCHED];
   __shared__ u32 batch_indices[BATCHED];
   __shared__ Sifted totals[SIFT_ROWS];
-  const u32 width = lesser<u64>(p.input.rows, SIFT_ROWS), depth = SIFT_THREADS / width, room = BATCHED / width;
+  const u32 width = lesser<u64>(p.input.rows, SIFT_ROWS), depth = SIFT_THREADS / width,
+            room = BATCHED / width;
   const u32 mine = threadIdx.x % width, n = p.input.n;
-  const u64 bundles = ceil_div(p.input.rows, width), works = bundles * ceil_div(p.input.n, depth * SIFT_VALUES);
+  const u64 bundles = ceil_div(p.input.rows, width),
+            works = bundles * ceil_div(p.input.n, depth * SIFT_VALUES);
   const i64 stride = p.input.reduced.strides[0];
   const auto store = [&](u64 number, u32 slot, Bits key, u32 index) {
     if (slot >= p.list_capacity) return;
     global<Bits>(p.lists)[number * p.list_capacity + slot] = key;
-    if (p.targets.indices) global<u32>(p.positions)[number * p.list_capacity + slot] = index;
+    if (p.positions) global<u32>(p.positions)[number * p.list_capacity + slot] = index;
   };
   for (u64 work = blockIdx.x; work < works; work += gridDim.x) {
     const u64 first_row = work % bundles * width, number = first_row + mine;
@@ -49,32 +53,38 @@ DEVICE void sift(const BracketParams& p) {
       const u32 start = work / bundles * depth * SIFT_VALUES + threadIdx.x / width;
       u32 below = 0, nans = 0, ties[2] = {}, tie_indices[2] = {};
       for (u32 first = start; first < lesser(n, start + depth * SIFT_VALUES); first += depth * LOADS) {
-        const auto value = [&](u32 i) { return __ldg(global<const Bits>(address + (first + i * depth) * stride)); };
+        const auto value = [&](u32 i) {
+          return __ldg(global<const Bits>(address + (first + i * depth) * stride));
+        };
         const u32 count = lesser(ceil_div(n - first, depth), LOADS);
         // The values of a short last batch are all looked at one by one.
         u32 picked = __funnelshift_lc(~0u, 0, count);
         if (count == LOADS) {
-          Key keys[LOADS], greatest = 0;
+          Key keys[LOADS];
+          u32 under = 0, over = 0;
+          u64 next = address + first * stride;
 #pragma unroll
-          for (u32 i = 0; i < LOADS; i++) keys[i] = value(i);
-          K::convert_words(p.input.order, keys);
-          picked = 0;
+          for (u32 i = 0; i < LOADS; i++, next += depth * stride) keys[i] = __ldg(global<const Bits>(next));
+          if (K::WIDTH == 32 && K::compares_as_float(p.input.order, low)) {
+            const u32 low_end = K::low_end(p.input.order, low), high_end = K::bits(p.input.order, high);
 #pragma unroll
-          for (u32 i = 0; i < LOADS; i++) {
-            const Key key = keys[i] = Bits(keys[i]);
-            below += key < low;
-            if (key - low <= high - low) picked |= 1 << i;
-            greatest = max(greatest, key);
+            for (int i = LOADS - 1; i >= 0; i--) K::compare_float(keys[i], low_end, high_end, under, over);
+          } else {
+            K::convert_words(p.input.order, keys);
+#pragma unroll
+            for (u32 i = 0; i < LOADS; i++) {
+              const Key key = Bits(keys[i]);
+              if (key < low) under |= 1 << i;
+              if (key > high && key != K::LAST) over |= 1 << i;
+            }
           }
-          if (greatest == K::LAST) {
-#pragma unroll
-            for (u32 i = 0; i < LOADS; i++) nans += keys[i] == K::LAST;
-          }
+          below += count_bits(under);
+          picked &= ~(under | over);
         }
         while (picked) {
           const u32 i = pop_top_bit(picked), index = first + i * depth;
           const Key key = K::of(p.input.order, value(i));
-          if (count < LOADS) below += key < low, nans += key == K::LAST;
+          below += key < low, nans += key == K::LAST;
           if (key == low) {
             ties[0]++, tie_indices[0] = max(tie_indices[0], ~index);
           } else if (key == high) {
@@ -92,7 +102,8 @@ DEVICE void sift(const BracketParams& p) {
       atomicAdd(&total.below, below);
       if (nans && K::is_float(p.input.order)) atomicAdd(&total.nans, nans);
       for (int end = 0; end < 2; end++) {
-        if (ties[end]) atomicAdd(&total.ties[end], ties[end]), atomicMax(&total.tie_indices[end], tie_indices[end]);
+        if (ties[end])
+          atomicAdd(&total.ties[end], ties[end]), atomicMax(&total.tie_indices[end], tie_indices[end]);
       }
     }
     __syncthreads();
@@ -112,7 +123,8 @@ DEVICE void sift(const BracketParams& p) {
     __syncthreads();
     for (u32 row = warp_id(); row < width; row += SIFT_THREADS / 32) {
       for (u32 i = lane_id(); i < lesser(totals[row].length, room); i += 32) {
-        store(first_row + row, run_starts[row] + i, batch_keys[row * room + i], batch_indices[row * room + i]);
+        store(first_row + row, run_starts[row] + i, batch_keys[row * room + i],
+              batch_indices[row * room + i]);
       }
     }
     __syncthreads();

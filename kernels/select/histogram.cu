@@ -6,7 +6,7 @@
 template <class Bits>
 DEVICE void select_rows(const SelectParams& p) {
   using K = Keys<Bits>;
-  
+
   for_each_row<Bits>(p.input, p.grouping, [&](const Crew<>& crew, u64 row, uint4* memory) {
     const KeySpan<Bits> keys{memory, u32(p.input.n)};
     if (!p.grouping.side_by_side) {
@@ -25,8 +25,8 @@ DEVICE void select_rows(const SelectParams& p) {
         if (position.weight != 0) answer.upper = find_next(crew, keys, position.rank, found);
       }
       // An index comes with one target, which is NaN only if the row holds one.
-if (p.targets.indices) answer.index = keys.first_of(crew, answer.lower);
-if (crew.rank() == 0) answer.write(p.input, p.targets, row, t, position);
+      if (p.targets.indices) answer.index = keys.first_of(crew, answer.lower);
+      if (crew.rank() == 0) answer.write(p.input, p.targets, row, t, position);
     }
   });
 }

@@ -95,10 +95,11 @@ DEVICE void select_rows(const NetworkParams& p) {
 #define ANY(width, fewer, n) KERNEL(width##_any##n, u##width, fewer, n, false)
 #define MEDIAN(width, fewer, n) KERNEL(width##_median##n, u##width, fewer, n, true)
 #define SHORT_ROWS(width) ANY(width, 0, 8) ANY(width, 8, 16) ANY(width, 16, 32)
-#define MEDIANS(width)                                                                   \
-  MEDIAN(width, 0, 6)                                                                    \
-  MEDIAN(width, 6, 10) MEDIAN(width, 10, 16) MEDIAN(width, 16, 20) MEDIAN(width, 20, 26) \
-      MEDIAN(width, 26, 32) MEDIAN(width, 32, 50)
+#define MEDIANS(width)  \
+  MEDIAN(width, 0, 6)   \
+  MEDIAN(width, 6, 10)  \
+  MEDIAN(width, 10, 16) \
+  MEDIAN(width, 16, 20) MEDIAN(width, 20, 26) MEDIAN(width, 26, 32) MEDIAN(width, 32, 50)
 
 // clang-format off
 SHORT_ROWS(8) SHORT_ROWS(16) SHORT_ROWS(32) SHORT_ROWS(64)

@@ -77,12 +77,15 @@ struct RankSearch {
     // So few keys are ranked by counting. A block has at least as many threads.
     constexpr u32 FEW = 256;
     const KeySpan<Bits> keys{dynamic_shared, u32(inside)};
-    const u32 rank = position.rank - below, next = rank + (position.weight != 0), whole = keys.count / K::LANES;
+    const u32 rank = position.rank - below, next = rank + (position.weight != 0),
+              whole = keys.count / K::LANES;
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < whole; i += blockDim.x) copy_async(keys.packets + i, u64(gathered + i * K::LANES));
+    for (u32 i = threadIdx.x; i < whole; i += blockDim.x)
+      copy_async(keys.packets + i, u64(gathered + i * K::LANES));
     commit_copies();
     const u32 rest = whole * K::LANES + threadIdx.x;
-    if (rest < keys.packet_count() * K::LANES) keys[rest] = rest < keys.count ? __ldcg(gathered + rest) : K::LAST;
+    if (rest < keys.packet_count() * K::LANES)
+      keys[rest] = rest < keys.count ? __ldcg(gathered + rest) : K::LAST;
     await_copies<0>();
     __syncthreads();
     if (keys.count > FEW) {

@@ -37,9 +37,12 @@ struct Tile {
   // This thread's values among the first `count` of the warp's tile.
   static DEVICE Mask first_places(u32 count) {
     const u32 packets = count / K::LANES;
-    const u32 mine = (packets + 31 - lane_id()) / 32 * K::LANES + (packets % 32 == lane_id() ? count % K::LANES : 0);
+    const u32 mine =
+        (packets + 31 - lane_id()) / 32 * K::LANES + (packets % 32 == lane_id() ? count % K::LANES : 0);
     const auto ones = [](u32 n) { return __funnelshift_lc(~0u, 0, n); };
-    const auto of_32 = [&](u32 n) { return K::WIDTH == 16 ? ones((n + 1) / 2) | ones(n / 2) << 16 : ones(n); };
+    const auto of_32 = [&](u32 n) {
+      return K::WIDTH == 16 ? ones((n + 1) / 2) | ones(n / 2) << 16 : ones(n);
+    };
     return Mask(of_32(lesser(mine, 32u)) | u64{of_32(greater(mine, 32u) - 32)} << 32);
   }
 
@@ -47,20 +50,12 @@ struct Tile {
   DEVICE void classify(const Order& order, Range<Key> range, Mask& below, Mask& above) const {
     below = above = 0;
     if constexpr (K::WIDTH == 16 || K::WIDTH == 32) {
-      if (K::is_float(order) && !order.by_magnitude && range.low <= K::infinity(order)) {
-        // The sign of a difference is the comparison, and floating-point units are idle here. An end that
-        // is no value's key comes out as NaN, which marks nothing. The low end's zero must be -0.
-        constexpr u32 SIGN = K::LAST / 2 + 1;
-        const u32 low = range.low == SIGN ? SIGN : K::bits(order, range.low),
-                  high = K::bits(order, range.high);
+      if (K::compares_as_float(order, range.low)) {
+        const u32 low = K::low_end(order, range.low), high = K::bits(order, range.high);
         if constexpr (K::WIDTH == 32) {
-const Words words = all_words();
+          const Words words = all_words();
 #pragma unroll
-          for (int i = VALUES - 1; i >= 0; i--) {
-            const float x = __uint_as_float(words[i]);
-            below = __funnelshift_l(__float_as_uint(__fsub_rn(x, __uint_as_float(low))), below, 1);
-            above = __funnelshift_l(__float_as_uint(__fsub_rn(__uint_as_float(high), x)), above, 1);
-          }
+          for (int i = VALUES - 1; i >= 0; i--) K::compare_float(words[i], low, high, below, above);
         } else if (order.kind == KIND_F16) {
           classify_pairs<__half2>(low, high, below, above);
         } else {
@@ -119,7 +114,7 @@ const Words words = all_words();
   DEVICE void classify_pairs(u32 low, u32 high, Mask& below, Mask& above) const {
     const Pair lows = bit_cast<Pair>(low * 0x10001), highs = bit_cast<Pair>(high * 0x10001);
     const Words words = all_words();
-u32 under[2] = {}, over[2] = {};
+    u32 under[2] = {}, over[2] = {};
 #pragma unroll
     for (int i = 0; i < 32; i++) {
       const Pair x = bit_cast<Pair>(words[i]);
@@ -144,7 +139,9 @@ struct Course {
   DEVICE u64 start_of(u32 turn) const { return (first + u64{turn} * step) * T::WARP_VALUES; }
 
   // A position counts the values that the warp has passed.
-  DEVICE u64 index_at(u32 position) const { return start_of(position / T::WARP_VALUES) + position % T::WARP_VALUES - lead(); }
+  DEVICE u64 index_at(u32 position) const {
+    return start_of(position / T::WARP_VALUES) + position % T::WARP_VALUES - lead();
+  }
 
   // Starts to load a tile that may be partial or strided. The values that do not exist are left as they were.
   DEVICE void fetch_any(u64 start, uint4* stage) const {
@@ -156,30 +153,36 @@ struct Course {
     for (u32 packet = whole_low + lane_id(); packet < whole_high; packet += 32) {
       copy_async(stage + packet, (row.address & ~u64{15}) + start * sizeof(Bits) + packet * 16);
     }
-    const auto fetch_value = [&](u32 place) { reinterpret_cast<Bits*>(stage)[place] = row[start + place - lead()]; };
+    const auto fetch_value = [&](u32 place) {
+      reinterpret_cast<Bits*>(stage)[place] = row[start + place - lead()];
+    };
     if (low && lane_id() >= low && lane_id() < lesser(LANES, high)) fetch_value(lane_id());
 #pragma unroll 1
-    for (u32 place = greater(whole_low, whole_high) * LANES + lane_id(); place < high; place += 32) fetch_value(place);
+    for (u32 place = greater(whole_low, whole_high) * LANES + lane_id(); place < high; place += 32)
+      fetch_value(place);
   }
 };
 
 constexpr u32 QUEUE_LENGTH = 128;
 
-// pick(tile, mask of the values that exist, the tile's first position) returns a mask of values. The whole warp
-// then calls take(has one, bits, position) until all are taken. The tiles pass through `stages` buffers of
-// dynamic shared memory, one or two, so that the next can load meanwhile.
+// pick(tile, mask of the values that exist, the tile's first position) returns a mask of values. The whole
+// warp then calls take(has one, bits, position) until all are taken. The tiles pass through `stages` buffers
+// of dynamic shared memory, one or two, so that the next can load meanwhile.
 template <class Bits, class Pick, class Take>
 DEVICE void sweep(const Course<Bits>& course, int stages, u16* queue, Pick pick, Take take) {
   using T = Tile<Bits>;
   const u32 lane = lane_id(), tiles = ceil_div(course.end(), T::WARP_VALUES);
   // The plain tiles, which are whole and contiguous, start with the first or the second.
   const u32 first_plain = course.lead() != 0;
-  const u32 plain_tiles = course.row.layout ? 0 : greater<u64>(course.end() / T::WARP_VALUES, first_plain) - first_plain;
+  const u32 plain_tiles =
+      course.row.layout ? 0 : greater<u64>(course.end() / T::WARP_VALUES, first_plain) - first_plain;
   const u64 lane_address = (course.row.address & ~u64{15}) + lane * 16;
   u32 loading = course.first, number = loading - stages * course.step;
 #pragma unroll 1
-  for (int turn = -stages; turn < 0 || number < tiles; turn++, number += course.step, loading += course.step) {
-    uint4* const stage = dynamic_shared + ((turn & stages - 1) * blockDim.x + warp_id() * 32) * (STAGE_BYTES / 16);
+  for (int turn = -stages; turn < 0 || number < tiles;
+       turn++, number += course.step, loading += course.step) {
+    uint4* const stage =
+        dynamic_shared + ((turn & stages - 1) * blockDim.x + warp_id() * 32) * (STAGE_BYTES / 16);
     if (turn >= 0) {
       typename T::Mask exists = T::ALL;
       if (number - first_plain >= plain_tiles) {
@@ -193,13 +196,14 @@ DEVICE void sweep(const Course<Bits>& course, int stages, u16* queue, Pick pick,
       const u32 total = warp_sum(count_bits(picked));
       const bool queued = total <= QUEUE_LENGTH;
       if (queued && total) {
-        for (u16* to = queue + warp_sum_before(count_bits(picked)); picked; to++) *to = pop_top_bit(picked) * 32 + lane;
+        for (u16* to = queue + warp_sum_before(count_bits(picked)); picked; to++)
+          *to = pop_top_bit(picked) * 32 + lane;
         __syncwarp();
       }
       const u32 rounds = queued ? ceil_div(total, 32) : ~warp_min(~count_bits(picked));
 #pragma unroll 1
       for (u32 round = 0; round < rounds; round++) {
-const u32 next = round * 32 + lane;
+        const u32 next = round * 32 + lane;
         const bool live = queued ? next < total : picked != 0;
         const u32 code = !live ? 0 : queued ? queue[next] : pop_bit(picked) * 32 + lane;
         const u32 place = T::place_of(code / 32, code % 32);
@@ -210,7 +214,8 @@ const u32 next = round * 32 + lane;
     if (loading - first_plain < plain_tiles) {
       const u64 from = lane_address + u64{loading} * u32(T::WARP_VALUES * sizeof(Bits));
 #pragma unroll
-      for (u32 i = 0; i < T::PACKETS; i++) copy_async(stage + lane, i * 32, from + i * 512, cache_policy(false));
+      for (u32 i = 0; i < T::PACKETS; i++)
+        copy_async(stage + lane, i * 32, from + i * 512, cache_policy(false));
     } else if (loading < tiles) {
       course.fetch_any(u64{loading} * T::WARP_VALUES, stage);
     }

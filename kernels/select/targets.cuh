@@ -40,7 +40,7 @@ DEVICE Position position_of(const Targets& targets, u32 t, u64 n, u64 nans) {
 template <bool MAY_OVERFLOW>
 DEVICE double interpolate(double a, double b, double weight, bool midpoint) {
   if (!MAY_OVERFLOW && midpoint) return weight == 0 ? a : __dmul_rn(__dadd_rn(a, b), 0.5);
-if (weight == 0 || a == b) return a;
+  if (weight == 0 || a == b) return a;
   const double sum = __dadd_rn(a, b), difference = __dsub_rn(b, a), rest = __dsub_rn(1, weight);
   if (isinf(a) || isinf(b)) return sum;
   if (midpoint) return isinf(sum) ? __dadd_rn(__dmul_rn(a, 0.5), __dmul_rn(b, 0.5)) : __dmul_rn(sum, 0.5);
@@ -69,9 +69,10 @@ struct Answer {
       if (K::is_ambiguous(order, lower)) result = Row<Bits>::of(input, row)[index];
       store_index(targets.indices, targets.wide_indices, at, index);
     } else if (targets.kind == TARGET_MEAN_MEDIAN || targets.kind >= TARGET_LINEAR) {
-      const double value = position.is_nan ? NAN
-                                           : interpolate<K::WIDTH == 64>(widen(order, lower), widen(order, upper),
-                                                         position.weight, targets.kind != TARGET_LINEAR);
+      const double value = position.is_nan
+                               ? NAN
+                               : interpolate<K::WIDTH == 64>(widen(order, lower), widen(order, upper),
+                                                             position.weight, targets.kind != TARGET_LINEAR);
       if (!K::is_float(order)) {
         global<u64>(targets.values)[at] = isnan(value) ? Answer<u64>::quiet_nan(order) : bit_cast<u64>(value);
         return;

@@ -32,12 +32,13 @@ class Best {
   DEVICE Key bound_from_lanes(Key least) const {
     const u32 share = k + crew.warps() - 1 >> bit_width(crew.warps() - 1);
     return share > 32 ? K::LAST : __shfl_sync(ALL_LANES, warp_sort(least), share - 1);
-}
+  }
 
-// Writes the first k of the shortlist to `chosen`, by rank.
+  // Writes the first k of the shortlist to `chosen`, by rank.
   DEVICE void rank_shortlist(u32 count) const {
     // Spare threads share an entry's comparisons.
-    const u32 log_split = lesser(greater<int>(bit_width(crew.size - 1) - bit_width(count - 1), 0), 3), split = 1 << log_split;
+    const u32 log_split = lesser(greater<int>(bit_width(crew.size - 1) - bit_width(count - 1), 0), 3),
+              split = 1 << log_split;
     for (u32 first = (crew.rank() & ~31) >> log_split; first < count; first += crew.size >> log_split) {
       const u32 i = first + (lane_id() >> log_split), share = lane_id() & split - 1;
       const Entry mine = shortlist()[lesser(i, count - 1)];
@@ -48,7 +49,8 @@ class Best {
         for (int j = 0; j < 4; j++) rank += shortlist()[other + j].precedes(mine) & other + j < count;
       }
 #pragma unroll 1
-      for (u32 distance = 1; distance < split; distance *= 2) rank += __shfl_xor_sync(ALL_LANES, rank, distance);
+      for (u32 distance = 1; distance < split; distance *= 2)
+        rank += __shfl_xor_sync(ALL_LANES, rank, distance);
       if (i < count && share == 0 && rank < k) chosen[rank] = mine.position;
     }
     crew.sync();

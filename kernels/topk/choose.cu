@@ -35,9 +35,11 @@ DEVICE void choose_rows(const ChooseParams& p) {
         keys.count = (chunk_count - 1 << log_chunk) + lesser(source.n - last, u64{1} << log_chunk);
       }
       if (depth && !p.levels[depth - 1].address) {
-        for (u32 tile = crew.rank() / 32; tile * LONGEST_CHUNK_PACKETS < row.packets(); tile += crew.warps()) {
-          best_of_chunks<LONGEST_CHUNK_PACKETS / 32>(row, p.input.order, p.levels[0].log_chunk, tile, p.cached,
-                         [&](u32 chunk, Bits key) { keys[chunk] = key; });
+        for (u32 tile = crew.rank() / 32; tile * LONGEST_CHUNK_PACKETS < row.packets();
+             tile += crew.warps()) {
+          best_of_chunks<LONGEST_CHUNK_PACKETS / 32>(row, p.input.order, p.levels[0].log_chunk, tile,
+                                                     p.cached,
+                                                     [&](u32 chunk, Bits key) { keys[chunk] = key; });
         }
       } else if (!p.grouping.side_by_side) {
         fetch(crew, source, keys, true, index_at);

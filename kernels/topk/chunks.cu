@@ -12,7 +12,7 @@ DEVICE void along_rows(const ChunkParams& p) {
     const auto [number, span] = divide(work, p.spans);
     const auto row = level_of(p.levels, below, Row<Bits>::of(p.input, number), number);
     Bits* const out = global<Bits>(level.address + number * level.pitch);
-const u64 tile = span * WARPS + warp_id();
+    const u64 tile = span * WARPS + warp_id();
     if (tile * TILE_PACKETS >= row.packets()) continue;
     best_of_chunks<TILE_PACKETS / 32>(row, order_at(p.input, below), level.log_chunk, tile, p.cached,
                                       [&](u64 chunk, Bits key) { out[chunk] = key; });

@@ -9,8 +9,8 @@
 // Level `depth` of a row, where level 0 is the row itself.
 template <class Bits>
 DEVICE Row<Bits> level_of(const Level* levels, u32 depth, Row<Bits> row, u64 number) {
-  #pragma unroll 1
-for (u32 i = 0; i < depth; i++) {
+#pragma unroll 1
+  for (u32 i = 0; i < depth; i++) {
     row = {levels[i].address + number * levels[i].pitch,
            row.n + (u64{1} << levels[i].log_chunk) - 1 >> levels[i].log_chunk, nullptr};
   }
@@ -23,15 +23,17 @@ DEVICE Order order_at(const Input& input, u32 depth) { return depth == 0 ? input
 // A warp takes a tile of 32 * N packets, and calls store(chunk, key) for its chunks of at most as many.
 // `cached` says whether L2 should keep them for the second read.
 template <int N, class Bits, class Store>
-DEVICE void best_of_chunks(const Row<Bits>& row, const Order& order, u32 log_chunk, u64 tile, bool cached, Store store) {
+DEVICE void best_of_chunks(const Row<Bits>& row, const Order& order, u32 log_chunk, u64 tile, bool cached,
+                           Store store) {
   using K = Keys<Bits>;
-const u32 log_packets = log_chunk - bit_width(K::LANES - 1), packets = 1 << log_packets;
+  const u32 log_packets = log_chunk - bit_width(K::LANES - 1), packets = 1 << log_packets;
   const u64 first = tile * (32 * N) + lane_id();
   typename K::Key best[N];
   if (row.is_aligned() && (tile + 1) * (32 * N) <= row.n / K::LANES) {
     uint4 keys[N];
 #pragma unroll
-    for (int i = 0; i < N; i++) keys[i] = load_packet(row.address + first * 16 + i * 512, cache_policy(cached));
+    for (int i = 0; i < N; i++)
+      keys[i] = load_packet(row.address + first * 16 + i * 512, cache_policy(cached));
     K::convert(order, keys);
 #pragma unroll
     for (int i = 0; i < N; i++) best[i] = K::least(keys[i]);

@@ -67,7 +67,8 @@ modules! {
         "forward_f64" "forward_f64_strided" "backward_f64" "backward_f64_strided"
     ];
     BATCHNORM_APPLY = "batchnorm_apply" [
-        "plain2_f32" "plain8_f32" "plain_f16" "plain_bf16" "plain_f32" "plain_f64"
+        "forward_f16_plain" "forward_bf16_plain" "forward_f32_plain" "forward_f64_plain"
+        "backward_f16_plain" "backward_bf16_plain" "backward_f32_plain" "backward_f64_plain"
         "forward_f16" "forward_f16_strided" "backward_f16" "backward_f16_strided"
         "forward_bf16" "forward_bf16_strided" "backward_bf16" "backward_bf16_strided"
         "forward_f32" "forward_f32_strided" "backward_f32" "backward_f32_strided"

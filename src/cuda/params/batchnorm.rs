@@ -9,6 +9,8 @@ pub const REGISTER_GROUPS_WIDE: u32 = 5;
 pub const REGISTER_GROUPS_NARROW: u32 = 4;
 /// Packets that a thread of the two-pass kernels loads before it uses the first.
 pub const PASS_PACKETS: u32 = 4;
+/// A forward pass without fusions has registers for more.
+pub const PLAIN_PACKETS: u32 = 8;
 /// Bytes of one channel's partial sums.
 pub const SLOT_BYTES: u32 = 32;
 

@@ -96,7 +96,7 @@ pub struct BracketParams {
     pub boards: u64,
     /// For each team: its sample, and later `gather_capacity` keys for each target.
     pub gathered: u64,
-    /// For each warp: `list_capacity` candidates, and as many positions if indices are wanted.
+    /// For each warp: `list_capacity` candidates, and perhaps as many positions.
     pub lists: u64,
     pub positions: u64,
     /// For each block: its state between two launches. Absent if one launch does everything.

@@ -9,6 +9,8 @@ use bytemuck::Zeroable;
 
 /// One row in 2,000 misses its bracket. With 8,192 samples, a median's bracket holds 4% of the row.
 const SIGMAS: f64 = 3.5;
+/// One in 30,000, where a single miss would hold up a call on many rows.
+const SIGMAS_FOR_MANY: f64 = 4.2;
 /// The kernel's static shared memory, rounded up.
 const STATIC_BYTES: u64 = 14 << 10;
 const STAGE: u64 = STAGE_BYTES as u64;
@@ -125,16 +127,25 @@ impl Bracket {
             shares_sample: shares_sample.into(),
             scratch_packet: (key_bytes / 16) as u32,
             log_samples: samples.ilog2(),
-            sigmas: if *FORCE_FALLBACK { -1.0 } else { SIGMAS },
+            sigmas: if *FORCE_FALLBACK {
+                -1.0
+            } else if teams < input.rows {
+                SIGMAS_FOR_MANY
+            } else {
+                SIGMAS
+            },
             ..Zeroable::zeroed()
         };
         let lists = if sifts { input.rows } else { blocks * threads / 32 };
-        let position_bytes = if targets.indices == 0 { 0 } else { 4 };
+        // Beside narrow keys, positions would overflow the lists of a large input. Its index costs another read.
+        let keeps_positions =
+            targets.indices != 0 && (size >= 4 || input.rows * input.n < 1 << 24 || teams * 2 <= input.rows);
+        let position_bytes = if keeps_positions { 4 } else { 0 };
         let left = (self.start + self.bytes).checked_sub(arena.next + 2 * ALIGNMENT).expect("the state fits");
         let list_capacity = (left / lists / (size + position_bytes)).min(1 << 31) / 16 * 16;
         p.list_capacity = list_capacity as u32;
         p.lists = arena.take(lists * list_capacity * size);
-        p.positions = arena.take(lists * list_capacity * position_bytes);
+        p.positions = if keeps_positions { arena.take(lists * list_capacity * position_bytes) } else { 0 };
 
         let mut launches = Vec::new();
         if sifts {

@@ -91,10 +91,6 @@ impl Arena {
     }
 }
 
-pub fn knob(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
-
 /// Enough for the plan of any GPU.
 pub fn workspace_size(problem: &Problem) -> u64 {
     match problem {

@@ -1,6 +1,6 @@
 //! What the plans of top-k and the median family share: rows, their order, and groups that hold one on chip.
 
-use super::{Gpu, Launch, knob};
+use super::{Gpu, Launch};
 use crate::cuda::kernels::Kernel;
 use crate::cuda::params::common::*;
 use crate::problem::{DType, Dims, Rows};
@@ -105,7 +105,7 @@ impl OnChip {
         // more threads shorten the wait instead.
         let needed = keys.div_ceil(per_thread).next_power_of_two();
         let to_fill = (u64::from(gpu.sms) * 1024 / rows.count()).min(keys / 12).max(1);
-        let threads = knob("THREADS", needed.max(1 << to_fill.ilog2())).clamp(32, 1024);
+        let threads = needed.max(1 << to_fill.ilog2()).clamp(32, 1024);
         let mut fewer =
             std::iter::successors(Some(threads), |threads| (*threads > 32).then_some(threads / 2));
         fewer.find_map(|threads| {

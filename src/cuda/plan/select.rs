@@ -2,13 +2,15 @@
 
 use super::bracket::Bracket;
 use super::rows::{self, OnChip};
-use super::{Arena, Gpu, Launch, knob};
+use super::{Arena, Gpu, Launch};
 use crate::cuda::kernels::{self, Kernel};
 use crate::cuda::params::select::*;
 use crate::problem::{DType, Interpolation, NanRule, Select, Target};
 use bytemuck::Zeroable;
 
 const NETWORK_THREADS: u32 = 128;
+/// More would leave an SM too few warps, and fewer would not repay a warp's share of the scans.
+const KEYS_PER_THREAD: u64 = 64;
 const ANY_NETWORKS: [(u64, &str); 4] = [(8, "_any8"), (16, "_any16"), (32, "_any32"), (64, "_any64")];
 const MEDIAN_NETWORKS: [(u64, &str); 7] = [
     (6, "_median6"),
@@ -33,7 +35,7 @@ fn network(problem: &Select) -> Option<Kernel> {
 }
 
 fn on_chip(problem: &Select, gpu: &Gpu) -> Option<OnChip> {
-    OnChip::new(&problem.rows, gpu, problem.rows.n(), knob("PER", 64), 0, true)
+    OnChip::new(&problem.rows, gpu, problem.rows.n(), KEYS_PER_THREAD, 0, true)
 }
 
 /// The targets, in batches of at most `most`.
@@ -93,7 +95,9 @@ pub fn plan(problem: &Select, gpu: &Gpu, arena: &mut Arena) -> Vec<Launch> {
     if let Some(kernel) = network(problem) {
         let offset = |i| if i < input.n { rows.reduced.offset(i) * rows.dtype.size() as i64 } else { 0 };
         let offsets = std::array::from_fn(|i| offset(i as u64));
-        let blocks = input.rows.div_ceil(u64::from(NETWORK_THREADS) * knob("NET_ROWS", 1));
+        // A thread takes up to four rows, as long as that leaves the GPU full.
+        let blocks = input.rows.div_ceil(NETWORK_THREADS.into());
+        let blocks = blocks.div_ceil((blocks / (32 * u64::from(gpu.sms))).clamp(1, 4));
         let launch = |targets| {
             Launch::new(kernel, blocks, NETWORK_THREADS, &NetworkParams { input, targets, offsets })
         };

@@ -3,7 +3,7 @@
 
 use super::bracket::Bracket;
 use super::rows::{self, OnChip};
-use super::{Arena, Gpu, Launch, knob};
+use super::{Arena, Gpu, Launch};
 use crate::cuda::kernels;
 use crate::cuda::params::common::{Input, MOST_KEYS_PER_THREAD};
 use crate::cuda::params::select::{NAN_RANKS_LAST, TARGET_RANK, TARGET_RANK_FROM_TOP, Targets};
@@ -38,8 +38,7 @@ fn chunked(problem: &TopK, gpu: &Gpu) -> Option<Strategy> {
     let shortest = SHORTEST_CHUNK.max(n >> 31).next_power_of_two();
     (1..=MOST_LEVELS as u32).find_map(|depth| {
         // The top level and each level's k chunks are then about as long as each other.
-        let ideal =
-            knob("LOG_CHUNK", ((n as f64 / *k as f64).log2() / f64::from(depth + 1)).round() as u64) as u32;
+        let ideal = ((n as f64 / *k as f64).log2() / f64::from(depth + 1)).round() as u32;
         (shortest.ilog2()..=ideal.max(shortest.ilog2()).min(longest.ilog2())).rev().find_map(|log_chunk| {
             let (top, gathered) = ((0..depth).fold(n, |n, _| n.div_ceil(1 << log_chunk)), k << log_chunk);
             let chip = OnChip::new(rows, gpu, top.max(gathered), PER_THREAD, 10 * k, false)?;

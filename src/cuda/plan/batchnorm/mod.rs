@@ -2,7 +2,7 @@
 
 mod tiling;
 
-use super::{Arena, Gpu, Launch, knob};
+use super::{Arena, Gpu, Launch};
 use crate::cuda::kernels::{self, Module};
 use crate::cuda::params::batchnorm::*;
 use crate::problem::{BatchNorm, DType, Stage, Tensor};
@@ -134,32 +134,26 @@ impl Planner<'_> {
         let Self { problem, gpu, backward, p, .. } = *self;
         let whole = matches!(problem.stage, Stage::Forward | Stage::Backward) && problem.training;
         let has_slots = self.workspace.slots_per_channel >= 2;
-        if !(whole && gpu.cooperative && has_slots && p.output != 0 && problem.dtype != DType::F64)
-            || knob("BN_PASSES", 0) == 1
-        {
+        if !(whole && gpu.cooperative && has_slots && p.output != 0 && problem.dtype != DType::F64) {
             return None;
         }
         let lanes = 16 / problem.dtype.size() as u32;
         // Three floats for each lane, a count for each thread, and a little for the warps' totals.
         let scratch_bytes = NORM_THREADS * (12 * lanes + 4) + 768;
-        let ring = ((gpu.shared_bytes - scratch_bytes) / GROUP_BYTES).min(knob("BN_RING", 99) as u32);
+        let ring = (gpu.shared_bytes - scratch_bytes) / GROUP_BYTES;
         let extra_tensor = if backward { p.grad_residual != 0 } else { p.second != 0 };
+        let fused = problem.relu || extra_tensor;
         let chip = Chip {
             sms: if problem.max_sms == 0 { gpu.sms } else { problem.max_sms.min(gpu.sms) }.into(),
             most_parts: self.workspace.slots_per_channel - 1,
             items: GROUP_PACKETS / if backward { 2 } else { 1 },
-            held_groups: ring + if lanes == 4 { REGISTER_GROUPS_WIDE } else { REGISTER_GROUPS_NARROW },
+            held_groups: ring + if lanes == 4 { REGISTER_GROUPS_WIDE } else { REGISTER_GROUPS_NARROW }
+                - u32::from(fused),
             streams: 1 + u32::from(extra_tensor),
         };
         let (tiling, teams) = dense.for_resident(gpu, &chip)?;
-        if knob("SHOW", 0) == 1 {
-            eprintln!(
-                "sc {} slices {} teams {teams} parts {} groups {}",
-                tiling.slice_channels.value, tiling.slices, tiling.parts, tiling.groups
-            );
-        }
         // With so little of a slice on the chip, the passes' short blocks make better use of DRAM.
-        if tiling.groups > 12 * chip.held_groups && problem.max_sms == 0 {
+        if tiling.groups > 6 * chip.held_groups && problem.max_sms == 0 {
             return None;
         }
         // A lone team's backward pass needs all of L2 for what it reads again.
@@ -167,8 +161,8 @@ impl Planner<'_> {
         let ring_groups = ring.min(tiling.groups);
         let p = NormParams { tiling, ring_groups, prefetch_groups, ..p };
         let module = if backward { &kernels::BATCHNORM_BACKWARD } else { &kernels::BATCHNORM_FORWARD };
-        let fused = if problem.relu || extra_tensor { "_fused" } else { "" };
-        let kernel = module.variant(&[real_type(problem.dtype).1, fused]);
+
+        let kernel = module.variant(&[real_type(problem.dtype).1, if fused { "_fused" } else { "" }]);
         let launch = Launch::new(kernel, teams * u64::from(tiling.parts), NORM_THREADS, &p);
         self.launches.push(launch.shared(ring_groups * GROUP_BYTES).cooperative(tiling.parts > 1));
         Some(())
@@ -200,8 +194,9 @@ impl Planner<'_> {
                 Stage::Backward => self.p.record_out = self.workspace.record,
                 _ => {}
             }
-            // Four blocks for each SM hide the latency, and a block sums at least two groups to repay its merge.
-            let to_fill = (u64::from(self.gpu.sms) * knob("BN_FILL", 4) / slices).min(groups / 2);
+            // As many blocks as fit at once, each of which sums at least two groups to repay its merge.
+            let per_sm = if self.backward { 2 } else { 3 };
+            let to_fill = (u64::from(self.gpu.sms) * per_sm / slices).min(groups / 2);
             let parts = to_fill.max(groups.div_ceil(MAX_STEPS / 4 / u64::from(PASS_PACKETS)));
             self.p.tiling = tiling.split(parts.min(self.workspace.slots_per_channel), PASS_PACKETS);
             let parts = u64::from(self.p.tiling.parts);
@@ -214,23 +209,13 @@ impl Planner<'_> {
         if p.output == 0 && p.grad_residual == 0 {
             return;
         }
+        let fused = problem.relu
+            || if self.backward { p.grad_residual != 0 || !problem.training } else { p.second != 0 };
+        let plain = dense.is_some() && !fused;
+        let variant = if plain { [variant[0], variant[1], "_plain"] } else { variant };
         // Short blocks keep DRAM's reads and writes close together.
-        let items = knob("BN_ITEMS", 4) as u32;
+        let items = if plain && !self.backward { PLAIN_PACKETS } else { PASS_PACKETS };
         self.p.tiling = tiling.split(super::MAX_BLOCKS / slices, items);
-        let plain = dense.is_some() && !self.backward && !problem.relu && p.second == 0;
-        let variant = if plain {
-            [
-                match items {
-                    2 => "plain2_",
-                    8 => "plain8_",
-                    _ => "plain_",
-                },
-                variant[1],
-                "",
-            ]
-        } else {
-            variant
-        };
         self.push(&kernels::BATCHNORM_APPLY, &variant, slices * u64::from(self.p.tiling.parts));
         if dense.is_none() && !self.backward && p.relu_bits != 0 {
             (self.p.inner, self.p.channel_count) = (problem.inner().into(), problem.channels.into());

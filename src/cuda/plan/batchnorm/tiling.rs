@@ -1,6 +1,6 @@
 //! How to cut a tensor into slices of channels, and slices into blocks' parts.
 
-use super::super::{Gpu, knob};
+use super::super::Gpu;
 use crate::cuda::params::batchnorm::*;
 use crate::problem::BatchNorm;
 
@@ -110,26 +110,26 @@ impl<'a> Dense<'a> {
     }
 
     pub fn for_passes(&self) -> Option<Tiling> {
-        self.up_to(knob("BN_PASS_WIDTH", PASS_WIDTH))
+        self.up_to(PASS_WIDTH)
     }
 
     /// The tiling and the number of teams with which the resident kernel should be fastest.
     pub fn for_resident(&self, gpu: &Gpu, chip: &Chip) -> Option<(Tiling, u64)> {
         let mut best: Option<(f64, Tiling, u64)> = None;
         let mut previous = 0;
-        let forced = knob("BN_WIDTH", 0);
-        for width in [256, 128, 64, 32, 16, 8, 4].map(|w| if forced > 0 { forced } else { w }) {
+
+        for width in [256, 128, 64, 32, 16, 8, 4] {
             let Some(whole) = self.up_to(width).filter(|tiling| tiling.slices != previous) else { continue };
             previous = whole.slices;
             let most_teams = u64::from(whole.slices).min(chip.sms);
-            let forced = knob("BN_TEAMS", 0);
+
             // Each count of parts is tried once, with as many teams as it allows.
             let mut teams = 0;
             while teams < most_teams {
                 teams = (chip.sms / (chip.sms / (teams + 1))).min(most_teams);
                 let tiling = whole.split((chip.sms / teams).min(chip.most_parts), chip.items);
                 let cost = chip.cost(gpu, &tiling, teams);
-                let cost = if forced > 0 { teams.abs_diff(forced) as f64 } else { cost };
+
                 let accurate = u64::from(tiling.groups) * u64::from(chip.items) <= MAX_STEPS;
                 if accurate && best.is_none_or(|(least, ..)| cost < least) {
                     best = Some((cost, tiling, teams));
@@ -157,22 +157,26 @@ impl Chip {
     fn cost(&self, gpu: &Gpu, tiling: &Tiling, teams: u64) -> f64 {
         /// One SM draws at most this share of the bandwidth.
         const SM_SHARE: f64 = 1.0 / 90.0;
-        /// The time between the two phases, for a block that is alone, and for each hop of an exchange.
+        /// The time between the two phases, for a block that is alone, each hop of an exchange, and each channel.
         const PAUSE: f64 = 6e6;
         const HOP: f64 = 3e6;
+        const CHANNEL: f64 = 16e3;
         let packet_bytes = f64::from(tiling.loaders * 16);
         let group_bytes = packet_bytes * f64::from(GROUP_PACKETS);
         let moved =
             f64::from(tiling.groups) * packet_bytes * f64::from(GROUP_PACKETS + self.streams * self.items);
         let again = f64::from(tiling.groups.saturating_sub(self.held_groups)) * group_bytes;
-        // A narrow slice wastes DRAM bursts, and an uneven one parts of sectors too.
+        // A narrow slice wastes DRAM bursts, and one that cuts through lines or sectors moves them twice.
+        // Teams on neighbouring slices make up for some of that.
         let row_bytes = f64::from(tiling.width.value) * 16.0;
-        let whole_sectors = (tiling.width.value | tiling.gap).is_multiple_of(2);
-        let waste = if tiling.slices == 1 {
-            1.0
-        } else {
-            1.0 + (44.0 / row_bytes).powi(2) + if whole_sectors { 0.0 } else { 16.0 / row_bytes }
+        let narrow = (52.0 / (row_bytes * (teams.min(9) as f64).sqrt())).powi(2);
+        let ragged = match (tiling.width.value | tiling.gap).trailing_zeros() {
+            _ if teams == tiling.slices.into() && again == 0.0 => 0.0,
+            0 => 256.0,
+            1 | 2 => 64.0,
+            _ => 0.0,
         };
+        let waste = if tiling.slices == 1 { 1.0 } else { 1.0 + narrow + ragged / row_bytes };
         let hops = match tiling.parts {
             1 => 0.0,
             parts if parts * tiling.slice_channels.value <= 2 * NORM_THREADS => 1.0,
@@ -183,7 +187,10 @@ impl Chip {
             // About half of L2 still holds what was read last, and serves it at a third of the cost.
             let cached = again.min(gpu.l2_bytes as f64 / 2.0 / blocks);
             let each = moved + again - cached * 2.0 / 3.0;
-            each * blocks.max(1.0 / SM_SHARE) * waste + PAUSE + hops * HOP
+            each * blocks.max(1.0 / SM_SHARE) * waste
+                + PAUSE
+                + hops * HOP
+                + f64::from(tiling.slice_channels.value) * CHANNEL
         };
         let (full, rest) = (u64::from(tiling.slices) / teams, u64::from(tiling.slices) % teams);
         full as f64 * round(teams) + if rest > 0 { round(rest) } else { 0.0 }
