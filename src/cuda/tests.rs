@@ -164,6 +164,9 @@ fn batchnorm_pieces(launch: &Launch, saved: usize, records: usize, max_sms: u32)
         "batchnorm_forward" => (GROUP_PACKETS, parts + 1),
         "batchnorm_backward" => (GROUP_PACKETS / 2, parts + 1),
         "batchnorm_reduce" => (PASS_PACKETS, if parts > 1 { parts } else { 0 }),
+        "batchnorm_apply" if name(launch).contains("forward") && name(launch).ends_with("plain") => {
+            (PLAIN_PACKETS, 0)
+        }
         "batchnorm_apply" => (PASS_PACKETS, 0),
         _ => return Vec::new(),
     };
