@@ -1,4 +1,4 @@
-// Writes ReLU's bits from the output, after a strided forward pass. A thread makes one byte.
+// Writes ReLU's bits from the output, after a forward pass on single elements. A thread makes one byte.
 
 #include "batchnorm/tile.cuh"
 

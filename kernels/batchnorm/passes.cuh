@@ -109,8 +109,10 @@ struct Pass {
   }
 
 // `blocks` of the dense forward kernel fit an SM.
-#define PASS_KERNELS(pass, blocks, type, T)                              \
-  PASS_KERNEL(pass, forward_##type, blocks, T, DensePlace, false)        \
-  PASS_KERNEL(pass, backward_##type, 2, T, DensePlace, true)             \
-  PASS_KERNEL(pass, forward_##type##_strided, 3, T, StridedPlace, false) \
+#define PASS_KERNELS(pass, blocks, type, T)                                                  \
+  PASS_KERNEL(pass, forward_##type, blocks, T, DensePlace, false)                            \
+  PASS_KERNEL(pass, backward_##type, 2, T, DensePlace, true)                                 \
+  PASS_KERNEL(pass, forward_##type##_scalar, 2, T, ScalarPlace, false, true, SCALAR_PACKETS) \
+  PASS_KERNEL(pass, backward_##type##_scalar, 2, T, ScalarPlace, true, true, SCALAR_PACKETS) \
+  PASS_KERNEL(pass, forward_##type##_strided, 3, T, StridedPlace, false)                     \
   PASS_KERNEL(pass, backward_##type##_strided, 2, T, StridedPlace, true)

@@ -1,4 +1,4 @@
-// Which elements a thread works on, in dense tensors (16-byte packets) and in strided ones (single values).
+// Which elements a thread works on: 16-byte packets where the tensors allow it, and otherwise single values.
 #pragma once
 
 #include "batchnorm/moments.cuh"
@@ -135,9 +135,48 @@ struct TailPlace : DensePlace<T> {
   }
 };
 
+// ReLU's bits, for a thread that has single elements.
+template <class T>
+struct ElementBits {
+  static DEVICE u32 bit_at(const NormParams& p, u64 index) {
+    constexpr u32 PER_BYTE = 16 / sizeof(T);
+    return global<const u8>(p.relu_bits)[index / PER_BYTE] >> index % PER_BYTE;
+  }
+  // Several threads share a byte, so a launch of its own writes the bits.
+  DEVICE void store_bits(const NormParams&, u32) const {}
+};
+
+// One element of tensors that are dense and laid out alike, but cannot be read in packets: their runs are
+// odd, or they are unaligned, or they have a mask, which is then dense too.
+template <class T>
+struct ScalarPlace : ElementBits<T> {
+  static constexpr int LANES = 1;
+  using Value = Packet<T, 1>;
+  using Index = u32;
+  u32 offset, position;
+  bool live;
+
+  DEVICE ScalarPlace() {}
+  DEVICE ScalarPlace(const NormParams& p, u32 slice, u32 packet, bool live) : live(live) {
+    const Tiling& tiling = p.tiling;
+    const u32 row = packet / tiling.width;
+    offset = packet + row * tiling.gap + slice * tiling.width.value;
+    position = tiling.slice_channels.value == 1 ? packet : row * tiling.run.value + threadIdx.x % tiling.run;
+  }
+
+  DEVICE u32 valid(const NormParams& p) const { return !p.mask || global<const u8>(p.mask)[position]; }
+  DEVICE Value load(const NormParams& p, Tensor tensor) const {
+    return global<const Value>(address_of(p, tensor))[offset];
+  }
+  DEVICE void store(const NormParams& p, Tensor tensor, const Value& value) const {
+    global<Value>(address_of(p, tensor))[offset] = value;
+  }
+  DEVICE u32 load_bits(const NormParams& p) const { return this->bit_at(p, offset); }
+};
+
 // One element of tensors with any strides, and perhaps a mask.
 template <class T>
-struct StridedPlace {
+struct StridedPlace : ElementBits<T> {
   static constexpr int LANES = 1;
   using Value = Packet<T, 1>;
   using Index = u64;
@@ -169,11 +208,5 @@ struct StridedPlace {
   DEVICE void store(const NormParams& p, Tensor tensor, const Value& value) const {
     global<Value>(address_of(p, tensor))[offsets[tensor]] = value;
   }
-  DEVICE u32 load_bits(const NormParams& p) const {
-    constexpr u32 PER_BYTE = 16 / sizeof(T);
-    return global<const u8>(p.relu_bits)[u64(offsets[RELU_BITS]) / PER_BYTE] >>
-           u64(offsets[RELU_BITS]) % PER_BYTE;
-  }
-  // Several threads share a byte, so a launch of its own writes the bits.
-  DEVICE void store_bits(const NormParams&, u32) const {}
+  DEVICE u32 load_bits(const NormParams& p) const { return this->bit_at(p, offsets[RELU_BITS]); }
 };

@@ -61,12 +61,16 @@ modules! {
     BATCHNORM_FORWARD = "batchnorm_forward" ["f16" "f16_fused" "bf16" "bf16_fused" "f32" "f32_fused"];
     BATCHNORM_BACKWARD = "batchnorm_backward" ["f16" "f16_fused" "bf16" "bf16_fused" "f32" "f32_fused"];
     BATCHNORM_REDUCE = "batchnorm_reduce" [
+        "forward_f16_scalar" "forward_bf16_scalar" "forward_f32_scalar" "forward_f64_scalar"
+        "backward_f16_scalar" "backward_bf16_scalar" "backward_f32_scalar" "backward_f64_scalar"
         "forward_f16" "forward_f16_strided" "backward_f16" "backward_f16_strided"
         "forward_bf16" "forward_bf16_strided" "backward_bf16" "backward_bf16_strided"
         "forward_f32" "forward_f32_strided" "backward_f32" "backward_f32_strided"
         "forward_f64" "forward_f64_strided" "backward_f64" "backward_f64_strided"
     ];
     BATCHNORM_APPLY = "batchnorm_apply" [
+        "forward_f16_scalar" "forward_bf16_scalar" "forward_f32_scalar" "forward_f64_scalar"
+        "backward_f16_scalar" "backward_bf16_scalar" "backward_f32_scalar" "backward_f64_scalar"
         "forward_f16_plain" "forward_bf16_plain" "forward_f32_plain" "forward_f64_plain"
         "backward_f16_plain" "backward_bf16_plain" "backward_f32_plain" "backward_f64_plain"
         "forward_f16" "forward_f16_strided" "backward_f16" "backward_f16_strided"

@@ -106,6 +106,18 @@ impl BatchNorm {
         })
     }
 
+    /// Whether there is no mask, or one whose offsets are the row-major indices of the positions.
+    pub fn has_dense_mask(&self) -> bool {
+        let mut dense = 1;
+        let mut position_dims = (0..self.ndim).rev().filter(|&dim| dim != self.channel_dim);
+        !self.mask.is_present()
+            || position_dims.all(|dim| {
+                let stride = dense;
+                dense *= self.extents[dim] as i64;
+                self.mask.strides[dim] == stride
+            })
+    }
+
     /// Takes tensors whose strides follow `shape`, puts the dimensions in the input's memory order, and
     /// merges the neighbours that merge in every tensor.
     pub fn collapse(&mut self, shape: &Shape, channel_axis: usize) {

@@ -11,6 +11,8 @@ pub const REGISTER_GROUPS_NARROW: u32 = 4;
 pub const PASS_PACKETS: u32 = 4;
 /// A forward pass without fusions has registers for more.
 pub const PLAIN_PACKETS: u32 = 8;
+/// Packets of one element need more in flight.
+pub const SCALAR_PACKETS: u32 = 16;
 /// Bytes of one channel's partial sums.
 pub const SLOT_BYTES: u32 = 32;
 

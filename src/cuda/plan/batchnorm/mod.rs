@@ -112,7 +112,7 @@ pub fn plan(problem: &BatchNorm, gpu: &Gpu, arena: &mut Arena) -> Vec<Launch> {
     let backward = matches!(problem.stage, Stage::Backward | Stage::BackwardReduce | Stage::BackwardApply);
     let p = parameters(problem, backward, &workspace);
     let mut planner = Planner { problem, gpu, workspace, backward, p, launches: Vec::new() };
-    let dense = Dense::new(problem);
+    let dense = Dense::packets(problem);
     if dense.as_ref().and_then(|dense| planner.resident(dense)).is_none() {
         planner.passes(dense.and_then(|dense| dense.for_passes()));
     }
@@ -184,10 +184,16 @@ impl Planner<'_> {
             return;
         }
         let direction = if self.backward { "backward_" } else { "forward_" };
-        let variant = [direction, real_type(problem.dtype).1, if dense.is_some() { "" } else { "_strided" }];
-        let tiling = dense.unwrap_or_else(|| tiling::strided(problem));
+        let (tiling, access, items) = match dense {
+            Some(tiling) => (tiling, "", PASS_PACKETS),
+            None => match Dense::scalars(problem).and_then(|scalars| scalars.for_passes()) {
+                Some(tiling) => (tiling, "_scalar", SCALAR_PACKETS),
+                None => (tiling::strided(problem), "_strided", PASS_PACKETS),
+            },
+        };
+        let variant = [direction, real_type(problem.dtype).1, access];
         self.p.wide_width = u64::from(tiling.width.value).into();
-        let (slices, groups) = (u64::from(tiling.slices), tiling.all_groups(PASS_PACKETS));
+        let (slices, groups) = (u64::from(tiling.slices), tiling.all_groups(items));
         if sums {
             match problem.stage {
                 Stage::Forward if p.saved == 0 => self.p.saved = self.workspace.record,
@@ -195,10 +201,10 @@ impl Planner<'_> {
                 _ => {}
             }
             // As many blocks as fit at once, each of which sums at least two groups to repay its merge.
-            let per_sm = if self.backward { 2 } else { 3 };
+            let per_sm = if self.backward || items == SCALAR_PACKETS { 2 } else { 3 };
             let to_fill = (u64::from(self.gpu.sms) * per_sm / slices).min(groups / 2);
-            let parts = to_fill.max(groups.div_ceil(MAX_STEPS / 4 / u64::from(PASS_PACKETS)));
-            self.p.tiling = tiling.split(parts.min(self.workspace.slots_per_channel), PASS_PACKETS);
+            let parts = to_fill.max(groups.div_ceil(MAX_STEPS / 4 / u64::from(items)));
+            self.p.tiling = tiling.split(parts.min(self.workspace.slots_per_channel), items);
             let parts = u64::from(self.p.tiling.parts);
             self.push(&kernels::BATCHNORM_REDUCE, &variant, slices * parts);
             if parts > 1 {
@@ -214,8 +220,10 @@ impl Planner<'_> {
         let plain = dense.is_some() && !fused;
         let variant = if plain { [variant[0], variant[1], "_plain"] } else { variant };
         // Short blocks keep DRAM's reads and writes close together.
-        let items = if plain && !self.backward { PLAIN_PACKETS } else { PASS_PACKETS };
-        self.p.tiling = tiling.split(super::MAX_BLOCKS / slices, items);
+        let items = if plain && !self.backward { PLAIN_PACKETS } else { items };
+        // Single elements take a few groups to repay the coefficients.
+        let parts = if dense.is_some() { u64::MAX } else { groups.div_ceil(4) };
+        self.p.tiling = tiling.split(parts.min(super::MAX_BLOCKS / slices), items);
         self.push(&kernels::BATCHNORM_APPLY, &variant, slices * u64::from(self.p.tiling.parts));
         if dense.is_none() && !self.backward && p.relu_bits != 0 {
             (self.p.inner, self.p.channel_count) = (problem.inner().into(), problem.channels.into());

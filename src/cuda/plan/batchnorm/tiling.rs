@@ -60,7 +60,7 @@ pub fn strided(problem: &BatchNorm) -> Tiling {
     tiling(problem, width, width, width, problem.positions() * width, 1)
 }
 
-/// A problem whose tensors can all be read in the same 16-byte packets.
+/// A problem whose tensors can all be read in the same packets.
 pub struct Dense<'a> {
     problem: &'a BatchNorm,
     lanes: u64,
@@ -70,16 +70,30 @@ pub struct Dense<'a> {
 }
 
 impl<'a> Dense<'a> {
-    pub fn new(problem: &'a BatchNorm) -> Option<Self> {
+    /// Packets of 16 bytes.
+    pub fn packets(problem: &'a BatchNorm) -> Option<Self> {
         let BatchNorm { input, output, residual, grad_output, grad_input, grad_residual, .. } = problem;
         let aligned = [input, output, residual, grad_output, grad_input, grad_residual]
             .iter()
             .all(|tensor| tensor.address % 16 == 0);
-        let (lanes, inner) = (16 / problem.dtype.size(), problem.inner());
+        Self::new(problem, 16 / problem.dtype.size()).filter(|_| aligned && !problem.mask.is_present())
+    }
+
+    /// Packets of one element.
+    pub fn scalars(problem: &'a BatchNorm) -> Option<Self> {
+        Self::new(problem, 1).filter(|_| problem.has_dense_mask())
+    }
+
+    fn new(problem: &'a BatchNorm, lanes: u64) -> Option<Self> {
+        let (inner, elements) = (problem.inner(), problem.positions() * problem.channels);
         // The kernels count packets in 32 bits, with room to run past the end.
-        let countable = problem.positions() * problem.channels / lanes < (1 << 31) - (1 << 27);
-        (aligned && countable && problem.positions() > 0 && problem.is_dense() && !problem.mask.is_present())
-            .then(|| Self { problem, lanes, inner, step: lanes / gcd(inner, lanes) })
+        let countable = elements > 0 && elements / lanes < (1 << 31) - (1 << 27);
+        (countable && problem.is_dense()).then(|| Self {
+            problem,
+            lanes,
+            inner,
+            step: lanes / gcd(inner, lanes),
+        })
     }
 
     /// Slices of `channels`, if a block's threads cover a row of one and its scratch holds their coefficients.
@@ -110,26 +124,24 @@ impl<'a> Dense<'a> {
     }
 
     pub fn for_passes(&self) -> Option<Tiling> {
-        self.up_to(PASS_WIDTH)
+        self.up_to(if self.lanes == 1 { THREADS / 2 } else { PASS_WIDTH })
     }
 
     /// The tiling and the number of teams with which the resident kernel should be fastest.
     pub fn for_resident(&self, gpu: &Gpu, chip: &Chip) -> Option<(Tiling, u64)> {
         let mut best: Option<(f64, Tiling, u64)> = None;
         let mut previous = 0;
-
         for width in [256, 128, 64, 32, 16, 8, 4] {
             let Some(whole) = self.up_to(width).filter(|tiling| tiling.slices != previous) else { continue };
             previous = whole.slices;
             let most_teams = u64::from(whole.slices).min(chip.sms);
 
-            // Each count of parts is tried once, with as many teams as it allows.
-            let mut teams = 0;
+            // Each count of parts is tried once, with as many teams as it allows, and no more parts than groups.
+            let mut teams = (chip.sms / whole.all_groups(chip.items)).clamp(1, most_teams) - 1;
             while teams < most_teams {
                 teams = (chip.sms / (chip.sms / (teams + 1))).min(most_teams);
                 let tiling = whole.split((chip.sms / teams).min(chip.most_parts), chip.items);
                 let cost = chip.cost(gpu, &tiling, teams);
-
                 let accurate = u64::from(tiling.groups) * u64::from(chip.items) <= MAX_STEPS;
                 if accurate && best.is_none_or(|(least, ..)| cost < least) {
                     best = Some((cost, tiling, teams));
@@ -171,7 +183,7 @@ impl Chip {
         let row_bytes = f64::from(tiling.width.value) * 16.0;
         let narrow = (52.0 / (row_bytes * (teams.min(9) as f64).sqrt())).powi(2);
         let ragged = match (tiling.width.value | tiling.gap).trailing_zeros() {
-            _ if teams == tiling.slices.into() && again == 0.0 => 0.0,
+            _ if teams == u64::from(tiling.slices) && again == 0.0 => 0.0,
             0 => 256.0,
             1 | 2 => 64.0,
             _ => 0.0,
