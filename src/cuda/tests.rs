@@ -160,14 +160,15 @@ fn batchnorm_pieces(launch: &Launch, saved: usize, records: usize, max_sms: u32)
     let p: NormParams = read(&launch.parameters);
     assert!(max_sms == 0 || launch.blocks <= max_sms, "{} blocks", launch.blocks);
     let (tiling, channels, parts) = (p.tiling, u64::from(p.channels), u64::from(p.tiling.parts));
+    let per_pass = if name(launch).ends_with("scalar") { SCALAR_PACKETS } else { PASS_PACKETS };
     let (items, slots) = match launch.kernel.module_name().to_str().unwrap() {
         "batchnorm_forward" => (GROUP_PACKETS, parts + 1),
         "batchnorm_backward" => (GROUP_PACKETS / 2, parts + 1),
-        "batchnorm_reduce" => (PASS_PACKETS, if parts > 1 { parts } else { 0 }),
+        "batchnorm_reduce" => (per_pass, if parts > 1 { parts } else { 0 }),
         "batchnorm_apply" if name(launch).contains("forward") && name(launch).ends_with("plain") => {
             (PLAIN_PACKETS, 0)
         }
-        "batchnorm_apply" => (PASS_PACKETS, 0),
+        "batchnorm_apply" => (per_pass, 0),
         _ => return Vec::new(),
     };
     assert!(u64::from(tiling.slices) * u64::from(tiling.slice_channels.value) >= channels);
