@@ -166,7 +166,7 @@ typedef struct ferrostat_quantile_desc {
   const int64_t *strides;
   // Bit i reduces axis i, and 0 reduces them all. No reduced axis may be empty.
   uint64_t axes;
-  // At most 2^24.
+  // At most 2^24. On CUDA, at most 2^16 for rows of more than 4096 values.
   int32_t q_count;
   // FERROSTAT_F32 or FERROSTAT_F64.
   ferrostat_dtype q_dtype;
