@@ -18,7 +18,7 @@ else()
   set(pc_link -lferrostat)
   file(CREATE_LINK ${FERROSTAT_SONAME} "${PROJECT_BINARY_DIR}/lib/libferrostat.so" SYMBOLIC)
   install(FILES "${PROJECT_BINARY_DIR}/lib/libferrostat.so" DESTINATION "${CMAKE_INSTALL_LIBDIR}")
-  install(FILES LICENSE-APACHE LICENSE-MIT DESTINATION "${CMAKE_INSTALL_DATADIR}/doc/ferrostat")
+  install(FILES LICENSE-APACHE LICENSE-MIT LICENSE-THIRD-PARTY DESTINATION "${CMAKE_INSTALL_DATADIR}/doc/ferrostat")
 endif()
 
 configure_package_config_file(

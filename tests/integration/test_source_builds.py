@@ -18,6 +18,8 @@ pytestmark = [
     ),
 ]
 
+LICENCES = {"LICENSE-APACHE", "LICENSE-MIT", "LICENSE-THIRD-PARTY"}
+
 MAIN_JOB = """
 import numpy as np, ferrostat, ferrostat.numpy as fs
 x = np.random.default_rng(0).normal(size=(300, 40)).astype(np.float32)
@@ -78,12 +80,13 @@ def test_pip(user, heading):
     has_kernels = user.env.get("FERROSTAT_CUDA_ARCHS") != "none"
     assert ("targets: none" not in user.run("python -m ferrostat")) == has_kernels
     assert any(venv.rglob("ferrostat/kernels/*.fatbin")) == has_kernels
-    assert any(venv.rglob("ferrostat-*.dist-info/licenses/LICENSE-MIT"))
+    assert {file.name for file in venv.rglob("ferrostat-*.dist-info/licenses/*")} == LICENCES
 
 
 def test_cmake_install_and_move(user):
     user.run(commands("Without Python").replace("$HOME/.local", str(user.home / "first")))
     prefix = (user.home / "first").rename(user.home / "moved")
+    assert {file.name for file in (prefix / "share/doc/ferrostat").iterdir()} == LICENCES
     shutil.rmtree(user.folder / "build")
     script = commands("find_package").replace("$(python -m ferrostat --cmake-prefix)", str(prefix))
     check_example(user.run(script), "cpu")
