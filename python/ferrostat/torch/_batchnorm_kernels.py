@@ -142,7 +142,7 @@ def _result_strides(input: Meta) -> Shape:
 
 class _Planned(NamedTuple):
     plan: Plan
-    # Arguments of `Plan.empty`.
+    # Arguments of `Plan.allocator()`.
     result: tuple[Shape, Shape, torch.dtype]
     vector: tuple[Shape, Shape, torch.dtype]
     saved: tuple[Shape, Shape, torch.dtype]
@@ -225,7 +225,7 @@ def _set_residual(desc: Any, planned: _Planned, residual: Tensor, relu: bool) ->
     desc.residual = residual.data_ptr()
     if not relu:
         return None
-    bits = planned.plan.empty(*planned.bits)
+    bits = planned.plan.allocator()(*planned.bits)
     desc.relu_bits = bits.data_ptr()
     return bits
 
@@ -270,7 +270,8 @@ def forward(
     desc = _descriptor(plan, weight, bias, mask)
     _set_running(desc, running_mean, running_var, counter)
     bits = None if residual is None else _set_residual(desc, planned, residual, relu)
-    output, saved = plan.empty(*planned.result), plan.empty(*planned.saved)
+    empty = plan.allocator()
+    output, saved = empty(*planned.result), empty(*planned.saved)
     if not training and (running_mean is None or running_var is None):
         # PyTorch lets an empty input pass without them.
         return output, saved.zero_(), bits
@@ -287,11 +288,11 @@ def fake_forward(input: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, MaybeT
     return output, input.new_empty((2, input.shape[1]), dtype=torch.float64), bits
 
 
-def _check_internal(name: str, tensor: Tensor, input: Tensor, shape: Shape, dtype: torch.dtype) -> int:
+def _check_internal(name: str, tensor: Tensor, plan: Plan, shape: Shape, dtype: torch.dtype) -> int:
     """The address of a tensor that an earlier stage made. Saved-tensor hooks may have replaced it."""
-    if tensor.dtype != dtype or tensor.shape != shape or not tensor.is_contiguous():
+    if tensor.dtype is not dtype or tensor.shape != shape or not tensor.is_contiguous():
         raise RuntimeError(f"{name} must be a contiguous {dtype} tensor of shape {shape}")
-    same_device(name, tensor.device, input.device)
+    same_device(name, tensor.device, plan.device)
     return tensor.data_ptr()
 
 
@@ -322,29 +323,30 @@ def backward(
     desc = _descriptor(plan, weight, bias, mask)
     saved = saved.contiguous()
     if bits is not None:
-        desc.relu_bits = _check_internal("bits", bits, input, planned.bits[0], torch.uint8)
-    saved_pointer = _check_internal("saved", saved, input, planned.saved[0], torch.float64)
+        desc.relu_bits = _check_internal("bits", bits, plan, planned.bits[0], torch.uint8)
+    saved_pointer = _check_internal("saved", saved, plan, planned.saved[0], torch.float64)
     inputs = (input.data_ptr(), grad_output.data_ptr(), saved_pointer)
     grad_input = grad_weight = grad_bias = grad_residual = record = None
     input_pointer = weight_pointer = bias_pointer = None
+    empty = plan.allocator()
     if wanted[0]:
-        grad_input = plan.empty(*planned.result)
+        grad_input = empty(*planned.result)
         input_pointer = grad_input.data_ptr()
     if wanted[1]:
-        grad_weight = plan.empty(*planned.vector)
+        grad_weight = empty(*planned.vector)
         weight_pointer = grad_weight.data_ptr()
     if wanted[2]:
-        grad_bias = plan.empty(*planned.vector)
+        grad_bias = empty(*planned.vector)
         bias_pointer = grad_bias.data_ptr()
     if wanted[3]:
-        grad_residual = plan.empty(*planned.result)
+        grad_residual = empty(*planned.result)
         desc.grad_residual = grad_residual.data_ptr()
     if wanted[4]:
-        record = plan.empty(*planned.record)
+        record = empty(*planned.record)
         function = _c.ferrostat_batchnorm_backward_reduce
         plan.run(function, desc, *inputs, record.data_ptr(), weight_pointer, bias_pointer)
     elif records is not None:
-        pointer = _set_records(desc, planned, records, input)
+        pointer = _set_records(desc, planned, records)
         plan.run(_c.ferrostat_batchnorm_backward_apply, desc, *inputs, pointer, input_pointer)
     else:
         plan.run(_c.ferrostat_batchnorm_backward, desc, *inputs, input_pointer, weight_pointer, bias_pointer)
@@ -363,16 +365,16 @@ def fake_backward(
     return tuple(output if want else None for output, want in zip(outputs, wanted, strict=True))
 
 
-def _set_records(desc: Any, planned: _Planned, records: Tensor, input: Tensor) -> int:
+def _set_records(desc: Any, planned: _Planned, records: Tensor) -> int:
     desc.ranks = len(records)
-    return _check_internal("records", records, input, (len(records), *planned.record[0]), torch.int64)
+    return _check_internal("records", records, planned.plan, (len(records), *planned.record[0]), torch.int64)
 
 
 def statistics(input: Tensor, mask: MaybeTensor) -> Tensor:
     """This rank's record. It is typed int64, so that no collective or hook rounds it."""
     planned = _plan("statistics", _max_sms, _meta(input), None, None, None, None, None, None, _meta(mask))
     plan = planned.plan
-    record = plan.empty(*planned.record)
+    record = plan.allocator()(*planned.record)
     desc = _descriptor(plan, None, None, mask)
     plan.run(_c.ferrostat_batchnorm_statistics, desc, input.data_ptr(), record.data_ptr())
     return record
@@ -407,10 +409,8 @@ def merge(
     plan = planned.plan
     desc = plan.descriptor()
     _set_running(desc, mean, variance, counter)
-    saved = plan.empty(*planned.saved)
-    plan.run(
-        _c.ferrostat_batchnorm_merge, desc, _set_records(desc, planned, records, input), saved.data_ptr()
-    )
+    saved = plan.allocator()(*planned.saved)
+    plan.run(_c.ferrostat_batchnorm_merge, desc, _set_records(desc, planned, records), saved.data_ptr())
     _copy_back((running_mean, running_var), (mean, variance))
     return saved
 
@@ -437,8 +437,8 @@ def apply(
     plan = planned.plan
     desc = _descriptor(plan, weight, bias, mask)
     bits = None if residual is None else _set_residual(desc, planned, residual, relu)
-    saved_pointer = _check_internal("saved", saved, input, planned.saved[0], torch.float64)
-    output = plan.empty(*planned.result)
+    saved_pointer = _check_internal("saved", saved, plan, planned.saved[0], torch.float64)
+    output = plan.allocator()(*planned.result)
     plan.run(_c.ferrostat_batchnorm_apply, desc, input.data_ptr(), saved_pointer, output.data_ptr())
     return output, bits
 

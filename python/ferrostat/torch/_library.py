@@ -92,6 +92,7 @@ class Plan:
     ) -> None:
         if device.type not in DEVICE_TYPES:
             raise NotImplementedError(f"ferrostat runs on CPU and CUDA tensors, but the input is on {device}")
+        self.device = device
         self._gpu = device.index if device.type == "cuda" else None
         # It owns the arrays that its copies point to.
         self._desc = desc_type(
@@ -105,6 +106,8 @@ class Plan:
         )
         self.descriptor: Callable[[], Any] = functools.partial(desc_type.from_buffer_copy, self._desc)
         self._workspace_bytes = self.size(query)
+        # ctypes is slow to convert an int to a size_t.
+        self._workspace_size_t = ctypes.c_size_t(self._workspace_bytes)
 
     def size(self, query: Any) -> int:
         size = ctypes.c_size_t()
@@ -112,33 +115,35 @@ class Plan:
             _fail(status)
         return size.value
 
-    def empty(self, shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
+    def allocator(self) -> Allocator:
+        """Makes tensors on the plan's device. It serves one call, since the current device may change."""
         gpu = self._gpu
         if gpu is None:
-            return _empty_cpu(shape, strides, dtype)
-        if gpu == _C._cuda_getDevice():
-            return _empty_on_current_gpu(shape, strides, dtype)
-        with torch.cuda.device(gpu):
+            return _empty_cpu
+        return _empty_on_current_gpu if gpu == _C._cuda_getDevice() else self._empty_on_other_gpu
+
+    def _empty_on_other_gpu(self, shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
+        with torch.cuda.device(self._gpu):
             return _empty_on_current_gpu(shape, strides, dtype)
 
-    def run(self, function: Any, desc: Any, *pointers: object) -> None:
-        """Calls `function` with a copy from `descriptor`, on the current stream of the tensors' device."""
-        gpu = self._gpu
+    def run(self, function: Any, *arguments: Any) -> None:
+        """Calls `function` with a copy from `descriptor` and the pointers, on the device's current stream."""
+        gpu, size_t = self._gpu, self._workspace_size_t
         if gpu is None:
-            desc.threads = torch.get_num_threads()
-            status = function(desc, *pointers, None, 0, None)
+            arguments[0].threads = torch.get_num_threads()
+            status = function(*arguments, None, size_t, None)
         elif gpu != _C._cuda_getDevice():
             with torch.cuda.device(gpu):
-                return self.run(function, desc, *pointers)
+                return self.run(function, *arguments)
         elif size := self._workspace_bytes:
             stream = _C._cuda_getCurrentRawStream(gpu)
             workspace = _C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
             try:
-                status = function(desc, *pointers, workspace, size, stream)
+                status = function(*arguments, workspace, size_t, stream)
             finally:
                 # The allocator hands it out again only for later work on this stream.
                 _C._cuda_cudaCachingAllocator_raw_delete(workspace)
         else:
-            status = function(desc, *pointers, None, 0, _C._cuda_getCurrentRawStream(gpu))
+            status = function(*arguments, None, size_t, _C._cuda_getCurrentRawStream(gpu))
         if status:
             _fail(status)

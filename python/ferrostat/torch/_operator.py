@@ -86,7 +86,10 @@ def _functions(
         # Function adds to its base a key for compiled autograd, and a costly way around the dispatcher.
         methods["_compiled_autograd_key"] = Function._compiled_autograd_key
         attributes = {key: staticmethod(method) for key, method in methods.items()}
-        return cast(Any, type(name, (_SingleLevelFunction,), attributes)).apply
+        function = cast(Any, type(name, (_SingleLevelFunction,), attributes))
+        # The engine calls this. The inherited one chooses between `backward` and `vjp` anew each time.
+        function._backward_cls.apply = gradients
+        return function.apply
 
     return apply_of(plain_forward), apply_of(dispatched_forward)
 

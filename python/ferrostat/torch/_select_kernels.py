@@ -135,9 +135,10 @@ def topk(
         _check_lengths(lengths, input, dim)
         lengths = lengths.contiguous()
         desc.lengths = lengths.data_ptr()
-    values = plan.empty(result, strides, dtype) if with_values else input.new_empty(_ABSENT)
+    empty = plan.allocator()
+    values = empty(result, strides, dtype) if with_values else input.new_empty(_ABSENT)
     if with_indices:
-        indices = plan.empty(result, strides, index_dtype)
+        indices = empty(result, strides, index_dtype)
     else:
         indices = input.new_empty(_ABSENT, dtype=index_dtype)
     # An empty tensor's pointer is null, which leaves that output out.
@@ -204,7 +205,8 @@ def kthvalue(
     plan, result, strides = _plan_ranked(
         shape, input.stride(), dtype, input.device, k, dim, keepdim, skip_nan
     )
-    values, indices = plan.empty(result, strides, dtype), plan.empty(result, strides, torch.int64)
+    empty = plan.allocator()
+    values, indices = empty(result, strides, dtype), empty(result, strides, torch.int64)
     function = _c.ferrostat_median if k is None else _c.ferrostat_kthvalue
     plan.run(function, plan.descriptor(), input.data_ptr(), values.data_ptr(), indices.data_ptr())
     return values, indices
@@ -244,7 +246,7 @@ def median_all(input: Tensor, kept: int, skip_nan: bool) -> Tensor:
     if len(shape) > MAX_DIMS or 0 < kept == len(shape):
         return median_all(input.reshape(math.prod(shape[:kept]), -1), 1, skip_nan).resize_(shape[:kept])
     plan, result, strides = _plan_median_all(shape, input.stride(), dtype, input.device, kept, skip_nan)
-    values = plan.empty(result, strides, dtype)
+    values = plan.allocator()(result, strides, dtype)
     plan.run(_c.ferrostat_median, plan.descriptor(), input.data_ptr(), values.data_ptr(), None)
     return values
 
@@ -359,7 +361,7 @@ def quantile(
     desc = plan.descriptor()
     number = ctypes.c_float if desc.q_dtype == _abi.F32 else ctypes.c_double
     q_pointer = ctypes.byref(number(scalar)) if q is None else q.data_ptr()
-    values = plan.empty(result, strides, quantile_dtype(dtype))
+    values = plan.allocator()(result, strides, quantile_dtype(dtype))
     plan.run(_c.ferrostat_quantile, desc, input.data_ptr(), q_pointer, values.data_ptr())
     return values
 
