@@ -49,20 +49,32 @@ pub unsafe fn store_bits(dtype: DType, address: usize, offset: i64, bits: u64) {
 ///
 /// # Safety
 /// As for [`load_bits`].
-#[inline]
+#[inline(always)]
 pub unsafe fn load(dtype: DType, address: usize, offset: i64) -> f64 {
     // SAFETY: passed on from the caller.
-    to_f64(dtype, unsafe { load_bits(dtype, address, offset) })
+    unsafe {
+        match dtype {
+            // The usual type of a per-channel array is spared two jumps and a call.
+            DType::F32 => at::<f32>(address, offset).read().into(),
+            _ => to_f64(dtype, load_bits(dtype, address, offset)),
+        }
+    }
 }
 
 /// Writes one element of a floating type, unless the array is absent.
 ///
 /// # Safety
 /// As for [`store_bits`].
-#[inline]
+#[inline(always)]
 pub unsafe fn store(dtype: DType, address: usize, offset: i64, value: f64) {
     // SAFETY: passed on from the caller.
-    unsafe { store_bits(dtype, address, offset, from_f64(dtype, value)) }
+    unsafe {
+        match dtype {
+            // As in `load`.
+            DType::F32 if address != 0 => at::<f32>(address, offset).write(value as f32),
+            _ => store_bits(dtype, address, offset, from_f64(dtype, value)),
+        }
+    }
 }
 
 #[inline]

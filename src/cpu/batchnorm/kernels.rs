@@ -135,13 +135,20 @@ impl<T: Element, S: Simd, const FUSED: bool> Kernel<T, S, FUSED> {
                     next = (next.0 + 1, next.1 - width);
                 }
                 // SAFETY: rows of the block, and a column that starts a vector.
-                unsafe { self.sum_down::<GRADIENT>(top..rows.min(top + DEPTH), column) };
+                unsafe {
+                    // With a constant number of rows, the loop down them is unrolled.
+                    if !FUSED && rows - top >= DEPTH {
+                        self.sum_down::<GRADIENT>(top, DEPTH, column);
+                    } else {
+                        self.sum_down::<GRADIENT>(top, DEPTH.min(rows - top), column);
+                    }
+                }
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn sum_down<const GRADIENT: bool>(&self, rows: std::ops::Range<usize>, column: usize) {
+    unsafe fn sum_down<const GRADIENT: bool>(&self, top: usize, rows: usize, column: usize) {
         let Block { input, tables, sums, .. } = self.block;
         // SAFETY: the tables and the planes have a vector at each of the caller's places.
         unsafe {
@@ -150,7 +157,7 @@ impl<T: Element, S: Simd, const FUSED: bool> Kernel<T, S, FUSED> {
             let mut products = f64x8::load_array(self.simd, *totals[1]);
             let centre = self.table(tables.centre, column);
             let wide_centre = T::Real::widen::<S>(centre);
-            for place in rows.map(|row| (row, column)) {
+            for place in (0..rows).map(|row| (top + row, column)) {
                 let mut x = self.load(input, place);
                 if let Some(valid) = self.valid(place) {
                     x = valid.select(x, centre);

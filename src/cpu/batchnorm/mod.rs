@@ -200,7 +200,7 @@ impl<T: Element> Call<'_, T> {
             let scale = inverse * self.per_channel(p.parameter_dtype, p.weight, c, 1.0);
             let shift =
                 self.per_channel(p.parameter_dtype, p.bias, c, 0.0) - remainder::<T::Real>(mean) * scale;
-            let [centre, scale, shift] = [mean, scale, shift].map(Real::nearest);
+            let (centre, scale, shift) = (Real::nearest(mean), Real::nearest(scale), Real::nearest(shift));
             Coefficients { centre, scale, shift, ..Default::default() }
         })
     }
@@ -245,6 +245,7 @@ impl<T: Element> Call<'_, T> {
     }
 
     /// A channel's value in one of the problem's arrays of parameters or running values.
+    #[inline(always)]
     fn per_channel(&self, dtype: DType, address: usize, c: usize, absent: f64) -> f64 {
         // SAFETY: such an array has a value for each channel.
         if address == 0 { absent } else { unsafe { number::load(dtype, address, c as i64) } }

@@ -96,8 +96,13 @@ pub unsafe fn run<T: Element>(
             scratch::take(&mut scratch.sums, 2 * width)?.fill(0.0);
             // SAFETY: passed on from the caller.
             unsafe { sweep.tile(scratch, &tile) }?;
+            let (firsts, seconds) = scratch.sums.split_at(width);
             for (partial, (_, run)) in partial.iter_mut().zip(tiling.runs(&tile, channels.len())) {
-                *partial = [0, width].map(|table| scratch.sums[table..][run.clone()].iter().sum());
+                // A run of one column is common, and much quicker without the loops.
+                *partial = match (&firsts[run.clone()], &seconds[run]) {
+                    (&[first], &[second]) => [first, second],
+                    (firsts, seconds) => [firsts.iter().sum(), seconds.iter().sum()],
+                };
             }
             Ok(())
         },
@@ -111,6 +116,32 @@ pub unsafe fn run<T: Element>(
 }
 
 impl<T: Element> Sweep<'_, T> {
+    /// Gives each of a tile's columns its channel's coefficients, in the tables that the pass reads.
+    fn fill(&self, tables: &mut [T::Real], tile: &Tile) {
+        let (centre, rest) = tables.split_at_mut(self.tiling.table_width());
+        let (scale, rest) = rest.split_at_mut(centre.len());
+        let (shift, rest) = rest.split_at_mut(centre.len());
+        let (offset, slope) = rest.split_at_mut(centre.len());
+        self.spread(centre, tile, |channel| channel.centre);
+        if self.pass != Pass::Moments {
+            self.spread(scale, tile, |channel| channel.scale);
+            self.spread(shift, tile, |channel| channel.shift);
+        }
+        if self.pass == Pass::Gradients {
+            self.spread(offset, tile, |channel| channel.offset);
+            self.spread(slope, tile, |channel| channel.slope);
+        }
+    }
+
+    fn spread(&self, table: &mut [T::Real], tile: &Tile, pick: impl Fn(&Coefficients<T::Real>) -> T::Real) {
+        if let Some(channels) = self.tiling.consecutive_channels(tile, self.channels.len()) {
+            return table.iter_mut().zip(&self.channels[channels]).for_each(|(to, from)| *to = pick(from));
+        }
+        for (channel, run) in self.tiling.runs(tile, self.channels.len()) {
+            table[run].fill(pick(&self.channels[channel]));
+        }
+    }
+
     /// # Safety
     /// As for [`run`], and no other thread has the tile. A summing pass has its two tables in `scratch`.
     unsafe fn tile(&self, scratch: &mut Scratch<T>, tile: &Tile) -> Result<()> {
@@ -118,17 +149,7 @@ impl<T: Element> Sweep<'_, T> {
         let tables = scratch::take(&mut scratch.tables, 5 * width)?;
         if scratch.columns != tile.columns {
             scratch.columns = tile.columns.clone();
-            for (channel, run) in self.tiling.runs(tile, self.channels.len()) {
-                let Coefficients { centre, scale, shift, offset, slope } = self.channels[channel];
-                let values = [centre, scale, shift, offset, slope];
-                for (table, value) in values.into_iter().enumerate() {
-                    // A run of one column is common, and much quicker without the loop.
-                    match &mut tables[table * width..][run.clone()] {
-                        [only] => *only = value,
-                        run => run.fill(value),
-                    }
-                }
-            }
+            self.fill(tables, tile);
         }
         let (tables, sums) = (tables.as_ptr(), scratch.sums.as_mut_ptr());
         let [input, second, output, grad_residual] = &self.tensors;

@@ -111,6 +111,13 @@ impl Tiling {
         std::iter::successors(Some((start / inner % channels, 0..first.min(width))), next)
     }
 
+    /// A tile's channels, if each column has the one after its neighbour's.
+    pub fn consecutive_channels(&self, tile: &Tile, channels: usize) -> Option<Range<usize>> {
+        let first = tile.columns.start % channels;
+        let end = first + tile.columns.len();
+        (self.inner == 1 && !self.folded && end <= channels).then_some(first..end)
+    }
+
     /// Visits a tile's blocks. If `aligned`, those of whole vectors start at multiples of [`LANES`].
     pub fn spans<E>(
         &self,
