@@ -6,6 +6,7 @@ from torch import Tensor
 from ferrostat.torch import _batchnorm_ops as ops
 from ferrostat.torch._arguments import check_tensor, expanded
 from ferrostat.torch._batchnorm_kernels import MaybeTensor
+from ferrostat.torch._batchnorm_repeat import remember, repeat
 
 
 def is_relu(activation: str | None) -> bool:
@@ -54,6 +55,23 @@ def normalise(
     activation: str | None,
 ) -> Tensor:
     """`batch_norm` with a module's counter. A momentum of None is the cumulative average."""
+    relu = activation is not None and is_relu(activation)
+    usual = residual is None and mask is None and weight is not None and running_mean is not None
+    if usual:
+        repeated = repeat(
+            input, weight, bias, running_mean, running_var, counter, training, momentum, eps, relu
+        )
+        if repeated is not None:
+            return repeated
+    for vector in (running_mean, running_var, weight, bias):
+        if vector is not None and (not isinstance(vector, Tensor) or vector.ndim != 1):
+            running_mean, running_var = _flat("running_mean", running_mean), _flat("running_var", running_var)
+            weight, bias = _flat("weight", weight), _flat("bias", bias)
+            break
+    check_tensor("batch_norm", "input", input)
+    if input.ndim == 1 and len(input) == 0:
+        # PyTorch takes this for an empty batch.
+        return input.clone()
     if residual is not None or mask is not None:
         residual, mask = fused_operands(input, residual, mask)
     tracked = (
@@ -63,7 +81,6 @@ def normalise(
     )
     if tracked and torch.is_grad_enabled():
         raise RuntimeError("batch_norm is not differentiable with respect to running_mean and running_var")
-    relu = activation is not None and is_relu(activation)
     op = (
         ops.training_forward
         if training and (running_mean is not None or counter is not None)
@@ -72,6 +89,8 @@ def normalise(
     output: Tensor = op(
         input, weight, bias, residual, mask, running_mean, running_var, counter, training, momentum, eps, relu
     )
+    if usual:
+        remember(input, weight, bias, running_mean, running_var, counter, training, momentum, eps, relu)
     return output
 
 
@@ -94,15 +113,6 @@ def batch_norm(
     `mask` is a bool tensor in the input's shape, without the channels or with 1 in their place. Where it is
     False the input stays out of the statistics, and the output and the gradients are 0.
     """
-    for vector in (running_mean, running_var, weight, bias):
-        if vector is not None and (not isinstance(vector, Tensor) or vector.ndim != 1):
-            running_mean, running_var = _flat("running_mean", running_mean), _flat("running_var", running_var)
-            weight, bias = _flat("weight", weight), _flat("bias", bias)
-            break
-    check_tensor("batch_norm", "input", input)
-    if input.ndim == 1 and len(input) == 0:
-        # PyTorch takes this for an empty batch.
-        return input.clone()
     return normalise(
         input, weight, bias, residual, mask, running_mean, running_var, None, training, float(momentum),
         float(eps), activation,

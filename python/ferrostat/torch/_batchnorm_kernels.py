@@ -19,7 +19,8 @@ Meta = tuple[Shape, Shape, torch.dtype, torch.device]
 MaybeTensor = Tensor | None
 
 _c = _abi.library
-_max_sms = 0
+# What `set_max_sms` set, or 0.
+sm_cap = 0
 
 
 def set_max_sms(count: int | None) -> None:
@@ -27,15 +28,15 @@ def set_max_sms(count: int | None) -> None:
 
     The cap holds for every thread of the process. None lifts it.
     """
-    global _max_sms
+    global sm_cap
     if count is not None and (type(count) is not int or not 0 < count < 1 << 31):
         raise ValueError(f"count must be a positive int, or None for all multiprocessors, but got {count!r}")
-    _max_sms = count or 0
+    sm_cap = count or 0
 
 
 def get_max_sms() -> int | None:
     """The cap that `set_max_sms` set, or None."""
-    return _max_sms or None
+    return sm_cap or None
 
 
 def _meta(tensor: MaybeTensor) -> Meta | None:
@@ -140,7 +141,7 @@ def _result_strides(input: Meta) -> Shape:
     return dense_strides(shape, order if device.type == "cuda" and follows(order) else None)
 
 
-class _Planned(NamedTuple):
+class Planned(NamedTuple):
     plan: Plan
     # Arguments of `Plan.allocator()`.
     result: tuple[Shape, Shape, torch.dtype]
@@ -153,7 +154,7 @@ class _Planned(NamedTuple):
 
 
 @functools.lru_cache(PLANS)
-def _plan(stage: str, max_sms: int, *fields: Any) -> _Planned:
+def _plan(stage: str, max_sms: int, *fields: Any) -> Planned:
     call = Call(*fields)
     parameter_dtype, running_dtype = _check(call)
     if stage in ("forward", "merge"):
@@ -178,7 +179,7 @@ def _plan(stage: str, max_sms: int, *fields: Any) -> _Planned:
         **{f"{name}_strides": int64s(strides) for name in ("output", "grad_input", "grad_residual")},
     )
     vectors = (call.weight, call.bias, call.running_mean, call.running_var)
-    return _Planned(
+    return Planned(
         plan,
         result=(tuple(shape), strides, dtype),
         vector=((channels,), (1,), parameter_dtype),
@@ -187,6 +188,38 @@ def _plan(stage: str, max_sms: int, *fields: Any) -> _Planned:
         bits=((plan.size(_c.ferrostat_batchnorm_relu_bits_size),), (1,), torch.uint8),
         strided=channels > 1 and any(meta is not None and meta[1] != (1,) for meta in vectors),
     )
+
+
+def plan_forward(
+    input: Tensor,
+    weight: MaybeTensor,
+    bias: MaybeTensor,
+    residual: MaybeTensor,
+    mask: MaybeTensor,
+    running_mean: MaybeTensor,
+    running_var: MaybeTensor,
+    counter: MaybeTensor,
+    *options: Any,
+) -> Planned:
+    return _plan(
+        "forward", sm_cap, _meta(input), _meta(weight), _meta(bias), _meta(running_mean), _meta(running_var),
+        _meta(counter), _meta(residual), _meta(mask), None, *options,
+    )  # fmt: skip
+
+
+def plan_backward(
+    input: Tensor,
+    grad_output: Tensor,
+    weight: MaybeTensor,
+    bias: MaybeTensor,
+    mask: MaybeTensor,
+    training: bool,
+    relu: bool,
+) -> Planned:
+    return _plan(
+        "backward", sm_cap, _meta(input), _meta(weight), _meta(bias), None, None, None, None, _meta(mask),
+        _meta(grad_output), training, 0.0, 0.0, relu,
+    )  # fmt: skip
 
 
 def _dense(*vectors: MaybeTensor) -> list[Any]:
@@ -220,7 +253,7 @@ def _set_running(
         desc.batches_tracked = counter.data_ptr()
 
 
-def _set_residual(desc: Any, planned: _Planned, residual: Tensor, relu: bool) -> MaybeTensor:
+def _set_residual(desc: Any, planned: Planned, residual: Tensor, relu: bool) -> MaybeTensor:
     """Returns the ReLU's bits. Without a residual there are none: the backward has the input anyway."""
     desc.residual = residual.data_ptr()
     if not relu:
@@ -254,10 +287,9 @@ def forward(
     relu: bool,
 ) -> tuple[Tensor, Tensor, MaybeTensor]:
     """Returns the output, the means and inverse deviations, and the ReLU's bits."""
-    planned = _plan(
-        "forward", _max_sms, _meta(input), _meta(weight), _meta(bias), _meta(running_mean), _meta(running_var),
-        _meta(counter), _meta(residual), _meta(mask), None, training, momentum, eps, relu,
-    )  # fmt: skip
+    planned = plan_forward(
+        input, weight, bias, residual, mask, running_mean, running_var, counter, training, momentum, eps, relu
+    )
     if planned.strided:
         weight, bias, mean, variance = _dense(weight, bias, running_mean, running_var)
         outputs = forward(
@@ -313,10 +345,7 @@ def backward(
 
     Across ranks it runs twice: for the record and the parameters, then with all ranks' `records` for the rest.
     """
-    planned = _plan(
-        "backward", _max_sms, _meta(input), _meta(weight), _meta(bias), None, None, None, None, _meta(mask),
-        _meta(grad_output), training, 0.0, 0.0, relu,
-    )  # fmt: skip
+    planned = plan_backward(input, grad_output, weight, bias, mask, training, relu)
     if planned.strided:
         weight, bias = _dense(weight, bias)
     plan = planned.plan
@@ -365,14 +394,14 @@ def fake_backward(
     return tuple(output if want else None for output, want in zip(outputs, wanted, strict=True))
 
 
-def _set_records(desc: Any, planned: _Planned, records: Tensor) -> int:
+def _set_records(desc: Any, planned: Planned, records: Tensor) -> int:
     desc.ranks = len(records)
     return _check_internal("records", records, planned.plan, (len(records), *planned.record[0]), torch.int64)
 
 
 def statistics(input: Tensor, mask: MaybeTensor) -> Tensor:
     """This rank's record. It is typed int64, so that no collective or hook rounds it."""
-    planned = _plan("statistics", _max_sms, _meta(input), None, None, None, None, None, None, _meta(mask))
+    planned = _plan("statistics", sm_cap, _meta(input), None, None, None, None, None, None, _meta(mask))
     plan = planned.plan
     record = plan.allocator()(*planned.record)
     desc = _descriptor(plan, None, None, mask)
@@ -403,7 +432,7 @@ def merge(
     """
     mean, variance = _dense(running_mean, running_var)
     planned = _plan(
-        "merge", _max_sms, _meta(input), _meta(weight), _meta(bias), _meta(mean), _meta(variance),
+        "merge", sm_cap, _meta(input), _meta(weight), _meta(bias), _meta(mean), _meta(variance),
         _meta(counter), _meta(residual), _meta(mask), None, True, momentum, eps,
     )  # fmt: skip
     plan = planned.plan
@@ -431,7 +460,7 @@ def apply(
     """Returns the output and the ReLU's bits."""
     weight, bias = _dense(weight, bias)
     planned = _plan(
-        "apply", _max_sms, _meta(input), _meta(weight), _meta(bias), None, None, None, _meta(residual),
+        "apply", sm_cap, _meta(input), _meta(weight), _meta(bias), None, None, None, _meta(residual),
         _meta(mask), None, True, 0.0, 0.0, relu,
     )  # fmt: skip
     plan = planned.plan

@@ -110,7 +110,7 @@ def _composed_backward(ctx: Any, gradient: Tensor) -> tuple[MaybeTensor, ...]:
     )
 
 
-def _backward(ctx: Any, gradient: Tensor) -> tuple[MaybeTensor, ...]:
+def gradients(ctx: Any, gradient: Tensor) -> tuple[MaybeTensor, ...]:
     if torch.is_grad_enabled() or forward_ad._current_level >= 0:
         return _composed_backward(ctx, gradient)
     input, weight, bias, mask, saved, bits = ctx.saved_tensors
@@ -184,7 +184,7 @@ def _define_forward(name: str, running: str) -> Any:
         kernels.forward,
         kernels.fake_forward,
         _vmap_forward,
-        Derivatives(_save, _backward, _jvp, inputs=4, first_only=True),
+        Derivatives(_save, gradients, _jvp, inputs=4, first_only=True),
     )
 
 

@@ -42,6 +42,39 @@ class Derivatives(NamedTuple):
     first_only: bool = False
 
 
+def is_intercepted() -> bool:
+    """Whether something traces or transforms this thread's operations, and so must see the operator."""
+    return bool(
+        is_dynamo_compiling()
+        or _transforms_are_active()
+        or _dispatch_modes()
+        or _function_modes()
+        or _jit_is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a kernel may take the tensor by its address."""
+    try:
+        # Meta tensors and lazy zeros have none.
+        return type(tensor) in _PLAIN and tensor.data_ptr() != 0 and not tensor.is_neg()
+    except RuntimeError:
+        # A wrapper without storage, such as a batch of gradients.
+        return False
+
+
+def autograd_function(name: str, **methods: AnyFunction) -> Any:
+    """The `apply` of an autograd function with these methods."""
+    # Function adds to its base a key for compiled autograd, and a costly way around the dispatcher.
+    methods["_compiled_autograd_key"] = Function._compiled_autograd_key
+    attributes = {key: staticmethod(method) for key, method in methods.items()}
+    function = cast(Any, type(name, (_SingleLevelFunction,), attributes))
+    # The engine calls this. The inherited one chooses between `backward` and `vjp` anew each time.
+    function._backward_cls.apply = methods["backward"]
+    return function.apply
+
+
 def _functions(
     op: Any, kernel: AnyFunction, below_autograd: AnyFunction, derivatives: Derivatives
 ) -> tuple[AnyFunction, AnyFunction]:
@@ -80,18 +113,11 @@ def _functions(
         tangent = jvp(ctx, *given)
         return (tangent, *nones[:others]) if others else tangent
 
-    def apply_of(forward: AnyFunction) -> Any:
-        methods: dict[str, AnyFunction] = {"forward": forward, "backward": gradients, "jvp": tangents}
-        name = op._schema.name.title().replace("::", "").replace("_", "")
-        # Function adds to its base a key for compiled autograd, and a costly way around the dispatcher.
-        methods["_compiled_autograd_key"] = Function._compiled_autograd_key
-        attributes = {key: staticmethod(method) for key, method in methods.items()}
-        function = cast(Any, type(name, (_SingleLevelFunction,), attributes))
-        # The engine calls this. The inherited one chooses between `backward` and `vjp` anew each time.
-        function._backward_cls.apply = gradients
-        return function.apply
-
-    return apply_of(plain_forward), apply_of(dispatched_forward)
+    name = op._schema.name.title().replace("::", "").replace("_", "")
+    return (
+        autograd_function(name, forward=plain_forward, backward=gradients, jvp=tangents),
+        autograd_function(name, forward=dispatched_forward, backward=gradients, jvp=tangents),
+    )
 
 
 def define(
@@ -140,29 +166,17 @@ def define(
         torch.library.register_vmap(op, vmap, lib=_registry)
 
     def call(*arguments: Any) -> Any:
-        if (
-            is_dynamo_compiling()
-            or _transforms_are_active()
-            or _dispatch_modes()
-            or _function_modes()
-            or _jit_is_tracing()
-            or forward_ad._current_level >= 0
-        ):
+        if is_intercepted():
             compute = op
         else:
             compute, tracked = kernel, False
-            try:
-                for tensor in arguments[:tensors]:
-                    if tensor is None:
-                        continue
-                    # Meta tensors and lazy zeros have no address.
-                    if type(tensor) not in _PLAIN or not tensor.data_ptr() or tensor.is_neg():
-                        compute = op
-                        break
-                    tracked = tracked or tensor.requires_grad
-            except RuntimeError:
-                # A wrapper without storage, such as a batch of gradients.
-                compute = op
+            for tensor in arguments[:tensors]:
+                if tensor is None:
+                    continue
+                if not is_plain(tensor):
+                    compute = op
+                    break
+                tracked = tracked or tensor.requires_grad
             if tracked and compute is kernel and torch.is_grad_enabled():
                 return apply_plain(*arguments[:inputs], arguments)
         return compute(*arguments)[0] if first_only else compute(*arguments)
