@@ -7,6 +7,9 @@ use crate::problem::Problem;
 use crate::{cpu, cuda};
 use std::ffi::c_void;
 
+/// No call has more, so the list of them never grows.
+const MOST_BUFFERS: usize = 16;
+
 /// Where and how a call runs, and the buffers that it touches.
 pub(super) struct Placement {
     pub(super) on_cuda: bool,
@@ -22,7 +25,7 @@ impl Placement {
             on_cuda: is_cuda("memory", memory)?,
             portable: flags & FERROSTAT_PORTABLE != 0,
             threads: threads as usize,
-            buffers: Vec::new(),
+            buffers: Vec::with_capacity(MOST_BUFFERS),
         })
     }
 

@@ -64,6 +64,7 @@ impl Shape {
     /// Whether these strides surely give each element its own address.
     pub fn is_injective(&self, strides: &[i64; MAX_DIMS]) -> bool {
         let mut dims: [_; MAX_DIMS] = std::array::from_fn(|i| (strides[i].unsigned_abs(), self.extents[i]));
+        let dims = &mut dims[..self.ndim];
         dims.sort_unstable();
         let mut reach = 0;
         self.elements() == 0
