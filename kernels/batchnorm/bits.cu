@@ -1,4 +1,5 @@
-// Writes ReLU's bits from the output, after a forward pass on single elements. A thread makes one byte.
+// Writes ReLU's bits from the output, after a forward pass whose threads shared their bytes. A thread makes
+// one byte.
 
 #include "batchnorm/tile.cuh"
 
@@ -10,6 +11,14 @@ DEVICE void write_bits(const NormParams& p) {
   const u64 elements = p.tiling.packets, step = u64{gridDim.x} * NORM_THREADS;
   for (u64 byte = u64{blockIdx.x} * NORM_THREADS + threadIdx.x; byte * PER_BYTE < elements; byte += step) {
     u32 bits = 0;
+    if (byte < p.ragged.whole_packets) {
+      const auto packet =
+          bit_cast<Packet<T, PER_BYTE>>(load_packet(p.output + byte * 16, cache_policy(true)));
+#pragma unroll
+      for (u32 i = 0; i < PER_BYTE; i++) bits |= u32{!(packet[i] <= 0)} << i;
+      global<u8>(p.relu_bits)[byte] = bits;
+      continue;
+    }
     for (u32 i = 0; i < PER_BYTE && byte * PER_BYTE + i < elements; i++) {
       const auto [run, inner] = divide(byte * PER_BYTE + i, p.inner);
       const auto [outer, channel] = divide(run, p.channel_count);

@@ -5,8 +5,10 @@
 #include "batchnorm/tile.cuh"
 
 // A thread's state for one slice. With FUSED false, ReLU and the residual are compiled out.
-template <class T, int LANES, bool BACKWARD, bool FUSED>
+template <class T, class At, bool BACKWARD, bool FUSED>
 struct Lanes {
+  static constexpr int LANES = At::LANES;
+  static constexpr bool IS_RAGGED = At::IS_RAGGED, HAS_TAIL = LANES > 1 && !IS_RAGGED;
   using Real = RealOf<T>;
   using Value = Packet<T, LANES>;
   using Channel = Coefficients<Real>;
@@ -25,13 +27,13 @@ struct Lanes {
       };
       Channel channels[NORM_THREADS * LANES / 2];
     };
-    u32 counts[NORM_THREADS];
+    u32 counts[NORM_THREADS * (IS_RAGGED ? LANES : 1)];
   };
 
   Channel k[LANES];
   Real sum[LANES], squares[LANES];
-  // Whole packets, and from bit 24 on the lanes of a last, short one.
-  u32 count;
+  // Of each ragged lane. Otherwise of whole packets, and from bit 24 on the lanes of a last, short one.
+  u32 counts[IS_RAGGED ? LANES : 1];
 
   // Reads what a packet needs besides the input and the gradient.
   template <class Place>
@@ -50,15 +52,35 @@ struct Lanes {
     return item;
   }
 
-  // Takes each lane's coefficients from those of the slice's channels.
-  DEVICE void adopt(const NormParams& p, const Channel* channels) {
+  // The same for several ragged packets. Nothing is waited for until all loads have started.
+  template <int N>
+  static DEVICE void load_ragged(const NormParams& p, const At (&at)[N], Item (&items)[N], bool applying) {
+    const bool has_second = BACKWARD || (applying && p.second);
+    uint4 x[N], second[N] = {};
+    u32 valid[N];
+    At::load(p, INPUT, at, x);
+    if (has_second) At::load(p, SECOND, at, second);
 #pragma unroll
-    for (int i = 0; i < LANES; i++) k[i] = channels[Share::channel_of<LANES>(p, i)];
+    for (int i = 0; i < N; i++) items[i].bits = BACKWARD && p.relu_bits ? at[i].load_bits(p) : 0;
+    At::valid(p, at, valid);
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+      items[i].x = at[i].mended(p, INPUT, x[i]);
+      items[i].second = has_second ? at[i].mended(p, SECOND, second[i]) : Value{};
+      items[i].valid = valid[i];
+    }
+  }
+
+  // Takes each lane's coefficients from those of the slice's channels.
+  DEVICE void adopt(const NormParams& p, const Share& share, const Channel* channels) {
+#pragma unroll
+    for (int i = 0; i < LANES; i++) k[i] = channels[At::channel_of(p, share.slice, i)];
   }
 
   // All threads of the block call it, with `scratch` free. It is free again on return.
   DEVICE void begin_sums(const NormParams& p, const Share& share, Scratch& scratch) {
-    count = 0;
+#pragma unroll
+    for (u32& count : counts) count = 0;
 #pragma unroll
     for (int i = 0; i < LANES; i++) k[i].mean = sum[i] = squares[i] = 0;
     if constexpr (BACKWARD) {
@@ -69,7 +91,7 @@ struct Lanes {
             FUSED ? Channel::forward(Inputs(p, channel, false), statistics) : Channel{Real(statistics.mean)};
       }
       __syncthreads();
-      adopt(p, scratch.channels);
+      adopt(p, share, scratch.channels);
       __syncthreads();
     }
   }
@@ -94,7 +116,13 @@ struct Lanes {
 
   // `may_be_first` spares the other packets a test.
   DEVICE void accumulate(const NormParams& p, const Item& item, bool may_be_first) {
-    if (!BACKWARD && may_be_first && count == 0) {
+    if constexpr (IS_RAGGED) {
+#pragma unroll
+      for (int i = 0; i < LANES; i++) {
+        if (!BACKWARD && counts[i] == 0) k[i].mean = item.x[i];
+        counts[i] += item.valid >> i & 1;
+      }
+    } else if (!BACKWARD && may_be_first && counts[0] == 0) {
 #pragma unroll
       for (int i = 0; i < LANES; i++) k[i].mean = item.x[i];
     }
@@ -107,13 +135,13 @@ struct Lanes {
       sum[i] += factor[i];
       squares[i] = fma(factor[i], centred, squares[i]);
     }
-    count += item.valid == (1 << LANES) - 1 ? 1 : item.valid << 24;
+    if (!IS_RAGGED) counts[0] += item.valid == (1 << LANES) - 1 ? 1 : item.valid << 24;
   }
 
   // Adds up the block's sums, and calls emit(channel within the slice, total) once for each channel.
   template <class Emit>
   DEVICE void merge_block(const NormParams& p, const Share& share, Scratch& scratch, Emit emit) {
-    if constexpr (LANES > 1) {
+    if constexpr (HAS_TAIL) {
       if (TailPlace<T>::is_mine(p, share)) accumulate(p, load(p, TailPlace<T>(p), false), true);
     }
 #pragma unroll
@@ -122,17 +150,19 @@ struct Lanes {
       scratch.sum[threadIdx.x * LANES + i] = sum[i];
       scratch.squares[threadIdx.x * LANES + i] = squares[i];
     }
-    scratch.counts[threadIdx.x] = count;
+    constexpr int COUNTS = IS_RAGGED ? LANES : 1;
+#pragma unroll
+    for (int i = 0; i < COUNTS; i++) scratch.counts[threadIdx.x * COUNTS + i] = counts[i];
     __syncthreads();
-    const Tiling& tiling = p.tiling;
+    const auto settled = [](const Moments& m) { return !BACKWARD && sizeof(Real) == 8 ? m.centred() : m; };
     const auto fetch = [&](u32 channel, u32 entry) {
-      const u32 repeat = entry / tiling.run;
-      const u32 i = (repeat * (tiling.slice_channels.value - 1) + channel) * tiling.run.value + entry;
-      const u32 counts = scratch.counts[i / LANES];
-      return Moments{double((counts & 0xffffff) + (counts >> 24 + i % LANES & 1)),
-                     BACKWARD ? 0.0 : scratch.shift[i], scratch.sum[i], scratch.squares[i]};
+      const u32 i = At::lane_of(p, share.slice, channel, entry);
+      const u32 count = scratch.counts[i * COUNTS / LANES];
+      return settled({double((count & 0xffffff) + (count >> 24 + i % LANES & 1)),
+                      BACKWARD ? 0.0 : scratch.shift[i], scratch.sum[i], scratch.squares[i]});
     };
-    merge_channels(share.channels, tiling.loaders * LANES / tiling.slice_channels, fetch, emit);
+    merge_channels(share.channels, At::entries(p), fetch,
+                   [&](u32 channel, const Moments& total) { emit(channel, settled(total)); });
   }
 
   // From a channel's sums over the whole tensor to its coefficients. One block also `concludes` it.
@@ -180,12 +210,15 @@ struct Lanes {
         if (p.relu_bits) at.store_bits(p, bits & item.valid);
       }
     }
-    if (LANES == 1 && !item.valid) result[0] = 0;
+#pragma unroll
+    for (int i = 0; i < LANES; i++) {
+      if (!HAS_TAIL && !(item.valid >> i & 1)) result[i] = 0;
+    }
     at.store(p, OUTPUT, Value::rounded(result));
   }
 
   DEVICE void apply_tail(const NormParams& p, const Share& share) const {
-    if constexpr (LANES > 1) {
+    if constexpr (HAS_TAIL) {
       if (TailPlace<T>::is_mine(p, share)) apply(p, TailPlace<T>(p), load(p, TailPlace<T>(p), true));
     }
   }

@@ -22,6 +22,14 @@ struct alignas(16) Moments {
   DEVICE double share() const { return count == 0 ? 0 : __drcp_rn(count); }
   DEVICE double mean() const { return count == 0 ? 0 : shift + sum * share(); }
 
+  // The same sums about the mean. Many values about one stray first value would cancel too much for float64
+  // inputs, so their sums are centred before each merge.
+  DEVICE Moments centred() const {
+    if (count == 0 || !isfinite(squares)) return *this;
+    const double apart = (shift + sum * share()) - shift, rest = sum - count * apart;
+    return {count, shift + apart, rest, squares - apart * (sum + rest)};
+  }
+
   // The sum of squared deviations from the mean. A NaN stays one.
   DEVICE double deviations() const {
     const double result = squares - sum * (sum * share());

@@ -7,7 +7,7 @@
 template <class T, template <class> class Place, bool BACKWARD, bool FUSED = true, int ITEMS = PASS_PACKETS>
 struct Pass {
   using At = Place<T>;
-  using State = Lanes<T, At::LANES, BACKWARD, FUSED>;
+  using State = Lanes<T, At, BACKWARD, FUSED>;
 
   At at[ITEMS];
   typename State::Item items[ITEMS];
@@ -17,9 +17,12 @@ struct Pass {
     for (int i = 0; i < ITEMS; i++) {
       const auto packet = share.packet<ITEMS, typename At::Index>(p, group, i);
       at[i] = At(p, share.slice, packet, has_work && packet < p.tiling.packets);
-      if constexpr (At::LANES > 1) at[i].keeps_stores = true;
-      if (at[i].live) items[i] = State::load(p, at[i], applying);
+      if constexpr (State::HAS_TAIL) at[i].keeps_stores = true;
+      if constexpr (!At::IS_RAGGED) {
+        if (at[i].live) items[i] = State::load(p, at[i], applying);
+      }
     }
+    if constexpr (At::IS_RAGGED) State::load_ragged(p, at, items, applying);
   }
 
   // Neighbouring blocks take neighbouring slices, which lie side by side in memory.
@@ -29,7 +32,7 @@ struct Pass {
     for (u32 turn = blockIdx.x; turn < works; turn += gridDim.x) {
       const u32 work = p.reversed ? works - 1 - turn : turn;
       const Share share(p, work % p.tiling.slices, work / p.tiling.slices);
-      body(share, share.has_work<At::LANES>(p));
+      body(share, At::has_work(p, share));
       __syncthreads();
     }
   }
@@ -88,7 +91,7 @@ struct Pass {
       }
       __syncthreads();
       State state;
-      state.adopt(p, channels);
+      state.adopt(p, share, channels);
       for (u32 group = 1;; group++) {
 #pragma unroll
         for (int i = 0; i < ITEMS; i++) {

@@ -14,7 +14,7 @@
 template <class T, bool BACKWARD, bool FUSED>
 class Resident {
   using At = DensePlace<T>;
-  using State = Lanes<T, At::LANES, BACKWARD, FUSED>;
+  using State = Lanes<T, At, BACKWARD, FUSED>;
   using Value = typename State::Value;
   static constexpr int ITEMS = GROUP_PACKETS / (BACKWARD ? 2 : 1);
   static constexpr int KEPT = (At::LANES == 4 ? REGISTER_GROUPS_WIDE : REGISTER_GROUPS_NARROW) - FUSED;
@@ -32,7 +32,7 @@ class Resident {
   struct Work : Share {
     u32 packets;
     DEVICE Work(const NormParams& p, u32 slice, u32 part)
-        : Share(p, slice, part), packets(has_work<At::LANES>(p) ? p.tiling.packets : 0) {}
+        : Share(p, slice, part), packets(At::has_work(p, *this) ? p.tiling.packets : 0) {}
   };
 
   DEVICE uint4* cell(int packet) const {
@@ -203,16 +203,16 @@ class Resident {
 
  public:
   DEVICE explicit Resident(const NormParams& p)
-      : p(p), first(blockIdx.x / (gridDim.x / p.tiling.parts) * ITEMS * p.tiling.loaders + threadIdx.x) {}
+      : p(p), first(blockIdx.x / p.teams * ITEMS * p.tiling.loaders + threadIdx.x) {}
 
   DEVICE void run() {
     __shared__ typename State::Scratch scratch;
+    follow_previous_launch();
     const auto grid = cooperative_groups::this_grid();
-    const u32 parts = p.tiling.parts, teams = gridDim.x / parts;
+    const u32 parts = p.tiling.parts, teams = p.teams.value;
     const bool exchanges = parts > 1;
-    Work work(p, blockIdx.x % teams, blockIdx.x / teams);
+    Work work(p, blockIdx.x % p.teams, blockIdx.x / p.teams);
     cooperative_groups::grid_group::arrival_token cleared;
-    if (exchanges) Exchange::clear(p);
     const auto fill = [&](u32 from, u32 to) {
 #pragma unroll 1
       for (u32 group = from; group < to; group++, rotate()) {
@@ -221,7 +221,7 @@ class Resident {
       }
     };
     fill(0, 1);
-    if (exchanges) cleared = grid.barrier_arrive();
+    if (exchanges) Exchange::clear(p), cleared = grid.barrier_arrive();
     fill(1, ring);
     advance_counter(p);
 #pragma unroll 1
@@ -242,7 +242,7 @@ class Resident {
         scratch.channels[c] = State::finish(p, work.first_channel + c, total, c % parts == work.part);
       });
       __syncthreads();
-      state.adopt(p, scratch.channels);
+      state.adopt(p, work, scratch.channels);
       __syncthreads();
       apply(work, next);
       work = next;

@@ -6,26 +6,53 @@
 template <class T>
 using RealOf = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
+// It holds 16-bit lanes in pairs. Otherwise the compiler parts them as they arrive, and so waits for each
+// load before it starts the next.
 template <class T, int LANES>
 struct alignas(sizeof(T) * LANES) Packet {
-  T lane[LANES];
+  static constexpr bool IN_PAIRS = LANES == 8;
+  std::conditional_t<IN_PAIRS, u32, T> words[IN_PAIRS ? 4 : LANES];
 
-  DEVICE RealOf<T> operator[](int i) const { return lane[i]; }
+  DEVICE T lane(int i) const {
+    if constexpr (IN_PAIRS) {
+      return bit_cast<T>(u16(words[i / 2] >> i % 2 * 16));
+    } else {
+      return words[i];
+    }
+  }
+
+  // The lane must be 0.
+  DEVICE void set_lane(int i, T value) {
+    if constexpr (IN_PAIRS) {
+      words[i / 2] |= u32{bit_cast<u16>(value)} << i % 2 * 16;
+    } else {
+      words[i] = value;
+    }
+  }
+
+  DEVICE RealOf<T> operator[](int i) const {
+    if constexpr (IN_PAIRS && std::is_same_v<T, __nv_bfloat16>) {
+      return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
+    } else if constexpr (IN_PAIRS) {
+      return i % 2 ? __high2float(bit_cast<__half2>(words[i / 2]))
+                   : __low2float(bit_cast<__half2>(words[i / 2]));
+    } else {
+      return words[i];
+    }
+  }
 
   static DEVICE Packet rounded(const RealOf<T> (&values)[LANES]) {
     Packet packet;
-    if constexpr (LANES == 8) {
-      u32 pairs[4];
+    if constexpr (IN_PAIRS) {
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         const float a = values[2 * i], b = values[2 * i + 1];
-        pairs[i] = std::is_same_v<T, __half> ? bit_cast<u32>(__floats2half2_rn(a, b))
-                                             : bit_cast<u32>(__floats2bfloat162_rn(a, b));
+        packet.words[i] = std::is_same_v<T, __half> ? bit_cast<u32>(__floats2half2_rn(a, b))
+                                                    : bit_cast<u32>(__floats2bfloat162_rn(a, b));
       }
-      packet = bit_cast<Packet>(uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
     } else {
 #pragma unroll
-      for (int i = 0; i < LANES; i++) packet.lane[i] = values[i];
+      for (int i = 0; i < LANES; i++) packet.words[i] = values[i];
     }
     return packet;
   }
@@ -52,18 +79,6 @@ struct Share {
         channels(slice < p.tiling.slices ? lesser(p.tiling.slice_channels.value, p.channels - first_channel)
                                          : 0) {}
 
-  // The channel, counted within the slice, of lane `lane` of this thread's packets.
-  template <int LANES>
-  static DEVICE u32 channel_of(const NormParams& p, u32 lane) {
-    return (threadIdx.x * LANES + lane) / p.tiling.run % p.tiling.slice_channels;
-  }
-
-  // Whether this thread loads anything. The last slice may lack some channels.
-  template <int LANES>
-  DEVICE bool has_work(const NormParams& p) const {
-    return threadIdx.x < p.tiling.loaders && channel_of<LANES>(p, 0) < channels;
-  }
-
   // The index within the slice of this thread's packet `item` of a group of `ITEMS`.
   template <int ITEMS, class Index>
   DEVICE Index packet(const NormParams& p, u32 group, u32 item) const {
@@ -73,9 +88,34 @@ struct Share {
   }
 };
 
+// The lanes of a block's threads, where they meet a slice's channels in turn and every row starts with a
+// packet.
+template <int N>
+struct EvenLanes {
+  static constexpr int LANES = N;
+  static constexpr bool IS_RAGGED = false;
+
+  // The channel, counted within the slice, of a lane of this thread's packets.
+  static DEVICE u32 channel_of(const NormParams& p, u32 /*slice*/, u32 lane) {
+    return (threadIdx.x * N + lane) / p.tiling.run % p.tiling.slice_channels;
+  }
+
+  // Whether this thread loads anything. The last slice may lack some channels.
+  static DEVICE bool has_work(const NormParams& p, const Share& share) {
+    return threadIdx.x < p.tiling.loaders && channel_of(p, share.slice, 0) < share.channels;
+  }
+
+  // How many of the block's lanes have each channel, and which they are.
+  static DEVICE u32 entries(const NormParams& p) { return p.tiling.loaders * N / p.tiling.slice_channels; }
+  static DEVICE u32 lane_of(const NormParams& p, u32 /*slice*/, u32 channel, u32 entry) {
+    return (entry / p.tiling.run * (p.tiling.slice_channels.value - 1) + channel) * p.tiling.run.value +
+           entry;
+  }
+};
+
 // A packet of tensors that are all dense, aligned and laid out alike.
 template <class T>
-struct DensePlace {
+struct DensePlace : EvenLanes<16 / sizeof(T)> {
   static constexpr int LANES = 16 / sizeof(T);
   using Value = Packet<T, LANES>;
   using Index = u32;
@@ -123,21 +163,21 @@ struct TailPlace : DensePlace<T> {
     Value value{};
 #pragma unroll
     for (int i = 0; i < Dense::LANES; i++) {
-      if (i < p.tiling.tail) value.lane[i] = global<const T>(this->address(p, tensor))[i];
+      if (i < p.tiling.tail) value.set_lane(i, global<const T>(this->address(p, tensor))[i]);
     }
     return value;
   }
   DEVICE void store(const NormParams& p, Tensor tensor, const Value& value) const {
 #pragma unroll
     for (int i = 0; i < Dense::LANES; i++) {
-      if (i < p.tiling.tail) global<T>(this->address(p, tensor))[i] = value.lane[i];
+      if (i < p.tiling.tail) global<T>(this->address(p, tensor))[i] = value.lane(i);
     }
   }
 };
 
 // ReLU's bits, for a thread that has single elements.
 template <class T>
-struct ElementBits {
+struct ElementBits : EvenLanes<1> {
   static DEVICE u32 bit_at(const NormParams& p, u64 index) {
     constexpr u32 PER_BYTE = 16 / sizeof(T);
     return global<const u8>(p.relu_bits)[index / PER_BYTE] >> index % PER_BYTE;
@@ -146,11 +186,10 @@ struct ElementBits {
   DEVICE void store_bits(const NormParams&, u32) const {}
 };
 
-// One element of tensors that are dense and laid out alike, but cannot be read in packets: their runs are
-// odd, or they are unaligned, or they have a mask, which is then dense too.
+// One element of tensors that are dense and laid out alike, but cannot be read in packets: they are
+// unaligned, or their rows are too short for ragged packets. A mask is dense too.
 template <class T>
 struct ScalarPlace : ElementBits<T> {
-  static constexpr int LANES = 1;
   using Value = Packet<T, 1>;
   using Index = u32;
   u32 offset, position;
@@ -177,7 +216,6 @@ struct ScalarPlace : ElementBits<T> {
 // One element of tensors with any strides, and perhaps a mask.
 template <class T>
 struct StridedPlace : ElementBits<T> {
-  static constexpr int LANES = 1;
   using Value = Packet<T, 1>;
   using Index = u64;
   i64 offsets[6];

@@ -114,6 +114,15 @@ DEVICE void follow_previous_launch() {
 
 DEVICE void prefetch_l2(u64 address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// The same for the whole packets among some bytes, where one instruction can ask for them all.
+DEVICE void prefetch_l2(u64 address, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  const u32 lead = -address % 16;
+  if (bytes >= lead + 16)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address + lead), "r"(bytes - lead & ~15));
+#endif
+}
+
 // What L2 should do with a line: drop it first if it will not be read again.
 DEVICE u64 cache_policy(bool read_again) {
   u64 normal = 0, first = 0;
@@ -151,16 +160,19 @@ DEVICE void store_packet(u64 address, uint4 r, u64 policy, bool wanted) {
 }
 
 // Starts a copy of 16 bytes to shared memory. The same thread may read them after await_copies.
-DEVICE void copy_async(uint4* to, u64 from) {
+DEVICE void copy_async(uint4* to, u64 from, bool wanted = true) {
 #if __CUDA_ARCH__ >= 800
   const u32 shared = __cvta_generic_to_shared(to);
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(from) : "memory");
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;}" ::"r"(shared),
+      "l"(from), "r"(u32{wanted})
+      : "memory");
 #else
-  *to = __ldcg(global<const uint4>(from));
+  if (wanted) *to = __ldcg(global<const uint4>(from));
 #endif
 }
 
-// The same with a policy, to `base + offset`, where the offset is a constant.
+// The same with a policy, to `base + offset`, where the offset is a constant. Not for a cluster.
 DEVICE void copy_async(uint4* base, int offset, u64 from, u64 policy, bool wanted = true) {
 #if __CUDA_ARCH__ >= 800
   // ptxas 13.0 emits an illegal instruction if it can split this address into a thread's and a warp's part.
@@ -172,7 +184,7 @@ DEVICE void copy_async(uint4* base, int offset, u64 from, u64 policy, bool wante
       "l"(from), "l"(policy), "r"(u32{wanted})
       : "memory");
 #else
-  if (wanted) copy_async(base + offset, from);
+  copy_async(base + offset, from, wanted);
 #endif
 }
 

@@ -24,6 +24,12 @@ struct Keys {
     }
   }
 
+  // The same for a lane that is known only at run time.
+  static DEVICE Key any_lane(const uint4& packet, u32 i) {
+    const u64 half = i < LANES / 2 ? u64{packet.y} << 32 | packet.x : u64{packet.w} << 32 | packet.z;
+    return Bits(half >> i * WIDTH % 64);
+  }
+
   // The lanes must be empty.
   static DEVICE void set_lane(uint4& packet, int i, Key bits) {
     const int at = i * WIDTH / 32;
@@ -114,24 +120,42 @@ struct Keys {
     }
   }
 
+  static DEVICE Key second_least(const uint4 packet) {
+    Key least = lane(packet, 0), second = LAST;
+#pragma unroll
+    for (int i = 1; i < LANES; i++)
+      second = min(second, max(least, lane(packet, i))), least = min(least, lane(packet, i));
+    return second;
+  }
+
   static DEVICE Key greatest(const uint4& packet) {
     if constexpr (WIDTH == 32) return max(max(packet.x, packet.y), max(packet.z, packet.w));
     return LAST - least({~packet.x, ~packet.y, ~packet.z, ~packet.w});
   }
 
+  // Sets a bit of the mask if the key is at most `limit`.
+  static DEVICE void mark_key(u32& mask, int bit, Key key, Key limit) {
+    if constexpr (WIDTH == 64) {
+      mask |= u32{key <= limit} << bit;
+    } else {
+      asm("{.reg .pred p; setp.le.u32 p, %1, %2; @p or.b32 %0, %0, %3;}"
+          : "+r"(mask)
+          : "r"(key), "r"(limit), "r"(1 << bit));
+    }
+  }
+
   // Sets bit `first + i` of the mask if lane i is from `low` to `low + span`.
   static DEVICE void mark(u32& mask, int first, const uint4 packet, Key low, Key span) {
 #pragma unroll
-    for (int i = 0; i < LANES; i++) {
-      const Key offset = lane(packet, i) - low;
-      if constexpr (WIDTH == 64) {
-        mask |= u32{offset <= span} << first + i;
-      } else {
-        asm("{.reg .pred p; setp.le.u32 p, %1, %2; @p or.b32 %0, %0, %3;}"
-            : "+r"(mask)
-            : "r"(offset), "r"(span), "r"(1 << first + i));
-      }
-    }
+    for (int i = 0; i < LANES; i++) mark_key(mask, first + i, lane(packet, i) - low, span);
+  }
+
+  // The packet must hold the key.
+  static DEVICE u32 first_lane_of(const uint4 packet, Key key) {
+    u32 first = LANES - 1;
+#pragma unroll
+    for (int i = LANES - 2; i >= 0; i--) first = lane(packet, i) == key ? i : first;
+    return first;
   }
 
   static DEVICE u32 within(const uint4 packet, Key low, Key span) {

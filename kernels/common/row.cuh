@@ -49,13 +49,13 @@ struct Row {
   DEVICE u64 address_of(u64 i) const { return address + (layout ? offset_of(*layout, i) : i * sizeof(Bits)); }
   DEVICE Bits operator[](u64 i) const { return *global<const Bits>(address_of(i)); }
 
-  // Loads packets first, first + step, and so on. Lanes past the row's end are 0.
-  template <int N>
-  DEVICE void load(u64 first, u32 step, uint4 (&out)[N]) const {
-    const u64 policy = cache_policy(true), whole = n / LANES, at = address + first * 16;
-    if (is_aligned() && first + (N - 1) * step < whole) {
+  // Loads the packets number(0), number(1) and so on, which must not fall. Lanes past the row's end are 0.
+  template <int N, class Number>
+  DEVICE void load(Number number, uint4 (&out)[N]) const {
+    const u64 policy = cache_policy(true), whole = n / LANES;
+    if (is_aligned() && number(N - 1) < whole) {
 #pragma unroll
-      for (int i = 0; i < N; i++) out[i] = load_packet(at + i * step * 16, policy);
+      for (int i = 0; i < N; i++) out[i] = load_packet(address + number(i) * 16, policy);
       return;
     }
     // An unaligned packet is cut from two aligned ones, unless one of them would stick out of the row.
@@ -70,9 +70,9 @@ struct Row {
 #pragma unroll
       for (int i = batch; i < batch + BATCH; i++) {
         out[i] = next[i - batch] = uint4{};
-        if (is_inside(first + i * step)) {
-          out[i] = load_packet(at - skew + i * step * 16, policy);
-          if (skew) next[i - batch] = load_packet(at - skew + i * step * 16 + 16, policy);
+        if (is_inside(number(i))) {
+          out[i] = load_packet(address - skew + number(i) * 16, policy);
+          if (skew) next[i - batch] = load_packet(address - skew + number(i) * 16 + 16, policy);
         }
       }
       if (skew) {
@@ -82,20 +82,19 @@ struct Row {
     }
 #pragma unroll
     for (int i = 0; i < N; i++) {
-      const u64 packet = first + i * step;
-      if (!is_inside(packet) && packet * LANES < n) out[i] = gather(packet);
+      if (!is_inside(number(i)) && number(i) * LANES < n) out[i] = gather(number(i));
     }
   }
 
   // As `load`, but gives keys, with LAST past the row's end.
-  template <int N>
-  DEVICE void load_keys(const Order& order, u64 first, u32 step, uint4 (&out)[N]) const {
-    load(first, step, out);
+  template <int N, class Number>
+  DEVICE void load_keys(const Order& order, Number number, uint4 (&out)[N]) const {
+    load(number, out);
     K::convert(order, out);
-    if (first + (N - 1) * step < n / LANES) return;
+    if (number(N - 1) < n / LANES) return;
 #pragma unroll
     for (int i = 0; i < N; i++) {
-      const u64 start = (first + i * step) * LANES;
+      const u64 start = number(i) * LANES;
       K::pad(out[i], start < n ? lesser<u64>(n - start, LANES) : 0);
     }
   }

@@ -14,7 +14,8 @@
 
 #include <cooperative_groups.h>
 
-#include "common/onchip.cuh"
+#include "common/marks.cuh"
+#include "select/onchip.cuh"
 #include "select/pivots.cuh"
 #include "select/search.cuh"
 #include "select/sweep.cuh"
@@ -123,7 +124,7 @@ class Bracket {
       (is_high ? search(t).range.high : search(t).range.low) = key;
     });
     __syncthreads();
-    first_sweep();
+    first_sweep(Marks(p.marks, number));
   }
 
   // A list is read in whole packets.
@@ -157,7 +158,7 @@ class Bracket {
     __syncthreads();
   }
 
-  DEVICE void first_sweep() const {
+  DEVICE void first_sweep(const Marks& marks) const {
     const Order& order = p.input.order;
     Range<Key> pivots[TARGETS] = {};
     u32 shifts[TARGETS] = {}, below[TARGETS] = {}, nans = 0, length = 0, same = 0;
@@ -176,6 +177,11 @@ class Bracket {
         tile.classify(order, pivots[t], under, over);
         below[t] += count_bits(under & exists);
         picked |= exists & ~(under | over);
+        if (TARGETS == 1 && marks.address) {
+          const u32 word = T::packets_with(exists & ~(p.targets.kind == TARGET_RANK_FROM_TOP ? under : over));
+          const u64 tile_number = course().start_of(position / T::WARP_VALUES) / T::WARP_VALUES;
+          if (lane_id() < T::PACKETS) marks.words()[tile_number * T::PACKETS + lane_id()] = word;
+        }
       }
       // A bracket of one key may hold most of the row. Its values are counted at once, if no index is at
       // stake.
@@ -376,6 +382,7 @@ class Bracket {
     if (team.part == 0 && threadIdx.x < targets) {
       search(threadIdx.x)
           .answer.write(p.input, p.targets, row_number, threadIdx.x, search(threadIdx.x).position);
+      if (TARGETS == 1 && p.marks.address) Marks(p.marks, row_number).are_enough() = !search(0).missed;
     }
     return false;
   }

@@ -2,7 +2,7 @@
 // the bracket kernel's sample and first sweep, with neighbouring threads on neighbouring rows. It does the
 // rest.
 
-#include "common/onchip.cuh"
+#include "select/onchip.cuh"
 #include "select/pivots.cuh"
 
 // A block for each row.

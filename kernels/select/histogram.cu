@@ -1,6 +1,6 @@
 // Rows that fit in shared memory: a warp or a block loads one once, and finds each rank by histograms.
 
-#include "common/onchip.cuh"
+#include "select/onchip.cuh"
 #include "select/targets.cuh"
 
 template <class Bits>

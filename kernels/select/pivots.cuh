@@ -1,7 +1,7 @@
 // Two pivots for each target, from a sample of the row.
 #pragma once
 
-#include "common/rank.cuh"
+#include "select/rank.cuh"
 #include "select/targets.cuh"
 
 // One place from each of 2^log_count equal stretches of a row, scattered so that no period can match them.

@@ -1,7 +1,7 @@
 // The search for one target in a long row, and how each histogram narrows it.
 #pragma once
 
-#include "common/rank.cuh"
+#include "select/rank.cuh"
 #include "select/targets.cuh"
 #include "select/team.cuh"
 

@@ -34,6 +34,21 @@ struct Tile {
     return (value_at(bit) / K::LANES * 32 + lane) * K::LANES + value_at(bit) % K::LANES;
   }
 
+  // A word for each of the warp's loads, with a bit for each packet that has a value in `mask`. Lane i gets
+  // word i.
+  static DEVICE u32 packets_with(Mask mask) {
+    u32 mine = 0;
+#pragma unroll
+    for (u32 i = 0; i < PACKETS; i++) {
+      Mask of_packet = 0;
+#pragma unroll
+      for (u32 lane = 0; lane < K::LANES; lane++) of_packet |= Mask{1} << bit_of(i * K::LANES + lane);
+      const u32 word = __ballot_sync(ALL_LANES, (mask & of_packet) != 0);
+      if (lane_id() == i) mine = word;
+    }
+    return mine;
+  }
+
   // This thread's values among the first `count` of the warp's tile.
   static DEVICE Mask first_places(u32 count) {
     const u32 packets = count / K::LANES;
@@ -157,9 +172,22 @@ struct Course {
       reinterpret_cast<Bits*>(stage)[place] = row[start + place - lead()];
     };
     if (low && lane_id() >= low && lane_id() < lesser(LANES, high)) fetch_value(lane_id());
+    u32 place = greater(whole_low, whole_high) * LANES + lane_id();
+    if (row.layout && row.layout->dims == 1) {
+      constexpr u32 IN_FLIGHT = 8;
+      const i64 stride = row.layout->strides[0];
 #pragma unroll 1
-    for (u32 place = greater(whole_low, whole_high) * LANES + lane_id(); place < high; place += 32)
-      fetch_value(place);
+      for (; place + 32 * (IN_FLIGHT - 1) < high; place += 32 * IN_FLIGHT) {
+        Bits values[IN_FLIGHT];
+#pragma unroll
+        for (u32 i = 0; i < IN_FLIGHT; i++)
+          values[i] = __ldcg(global<const Bits>(row.address + (start + place + 32 * i) * stride));
+#pragma unroll
+        for (u32 i = 0; i < IN_FLIGHT; i++) reinterpret_cast<Bits*>(stage)[place + 32 * i] = values[i];
+      }
+    }
+#pragma unroll 1
+    for (; place < high; place += 32) fetch_value(place);
   }
 };
 

@@ -42,7 +42,7 @@ DEVICE void best_of_chunks(const Row<Bits>& row, const Order& order, u32 log_chu
 #pragma unroll 1
     for (u32 pair = 0; pair < N; pair += 2) {
       uint4 keys[2];
-      row.load_keys(order, first + pair * 32, 32, keys);
+      row.load_keys(order, [&](u32 i) { return first + pair * 32 + i * 32; }, keys);
 #pragma unroll
       for (int i = 0; i + 2 < N; i++) best[i] = best[i + 2];
       best[N - 2] = K::least(keys[0]), best[N - 1] = K::least(keys[1]);

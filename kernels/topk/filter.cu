@@ -55,7 +55,8 @@ DEVICE void count_segments(const FilterParams& p) {
     for (u64 first = segment.start(); first < segment.end(); first += S::STEP) {
       uint4 keys[S::PACKETS];
       u32 better, equal;
-      segment.row.load_keys(p.input.order, first + threadIdx.x, STREAM_THREADS, keys);
+      segment.row.load_keys(
+          p.input.order, [&](u32 i) { return first + threadIdx.x + i * STREAM_THREADS; }, keys);
       segment.mark(keys, better, equal);
       betters += count_bits(better), equals += count_bits(equal);
     }
@@ -85,7 +86,7 @@ DEVICE void write_segments(const FilterParams& p) {
     for (u64 first = segment.start(); first < segment.end(); first += S::STEP) {
       uint4 keys[S::PACKETS];
       u32 taken, equal;
-      segment.row.load_keys(p.input.order, first + threadIdx.x * S::PACKETS, 1, keys);
+      segment.row.load_keys(p.input.order, [&](u32 i) { return first + threadIdx.x * S::PACKETS + i; }, keys);
       segment.mark(keys, taken, equal);
       // One scan counts both, 16 bits each.
       u32 total;
@@ -102,13 +103,7 @@ DEVICE void write_segments(const FilterParams& p) {
       __syncthreads();
       for (u32 i = threadIdx.x; i < count; i += STREAM_THREADS) {
         const Bits key = reinterpret_cast<const Bits*>(staged)[chosen[i]];
-        const u64 index = first * LANES + chosen[i], at = segment.number * p.results.k + place + i;
-        if (p.entries.keys) {
-          global<Bits>(p.entries.keys)[at] = key;
-          store_index(p.entries.indices, p.results.wide_indices, at, index);
-        } else {
-          results.write(place + i, key, index);
-        }
+        results.write_or_keep(p.entries, place + i, key, first * LANES + chosen[i]);
       }
       place += count, ties_left -= room;
     }

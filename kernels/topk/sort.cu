@@ -1,7 +1,7 @@
 // Sorts more results than one block can hold. They arrive in the row's order. Blocks sort tiles of them, and
 // each further pass merges pairs of runs, stably.
 
-#include "topk/bitonic.cuh"
+#include "topk/arrange.cuh"
 #include "topk/results.cuh"
 
 template <class Bits>
@@ -44,13 +44,15 @@ struct Sorter {
 
 template <class Bits>
 DEVICE void sort_tiles(const SortParams& p) {
-  __shared__ uint4 memory[SORT_TILE * sizeof(Bits) / 16];
-  __shared__ u16 positions[SORT_TILE];
+  constexpr u32 SCRATCH_BYTES =
+      SORT_THREADS * LONG_RUN_BINS * 4 + SCRATCH_HEADER_BYTES + SORT_THREADS / 32 * SCRATCH_WARP_BYTES;
+  __shared__ uint4 scratch[SCRATCH_BYTES / 16];
+  __shared__ Bits keys[SORT_TILE];
+  __shared__ u16 positions[SORT_TILE], spare[SORT_TILE];
+  const Panel<LONG_RUN_BINS, false> panel(SORT_THREADS, scratch);
   Sorter<Bits>::for_each_tile(p, [&](const Sorter<Bits>& sorter, u64 start, u32 count) {
-    const KeySpan<Bits> keys{memory, count};
     for (u32 i = threadIdx.x; i < count; i += blockDim.x) keys[i] = sorter.key(start + i), positions[i] = i;
-    __syncthreads();
-    sort_positions(Group<>{blockDim.x}, keys, positions, count);
+    arrange<Bits>(panel, keys, positions, count, spare);
     for (u32 i = threadIdx.x; i < count; i += blockDim.x)
       sorter.move(start + positions[i], start + i, keys[positions[i]]);
   });
@@ -87,5 +89,5 @@ DEVICE void merge_runs(const SortParams& p) {
   });
 }
 
-KERNEL_FOR_EACH_WIDTH(topk_sort_tiles, SortParams, sort_tiles, 1024)
-KERNEL_FOR_EACH_WIDTH(topk_sort_merge, SortParams, merge_runs, 1024)
+KERNEL_FOR_EACH_WIDTH(topk_sort_tiles, SortParams, sort_tiles, SORT_THREADS)
+KERNEL_FOR_EACH_WIDTH(topk_sort_merge, SortParams, merge_runs, SORT_THREADS)

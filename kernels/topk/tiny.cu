@@ -10,10 +10,12 @@ DEVICE void rank_rows(const ChooseParams& p) {
     const auto row = Row<Bits>::of(p.input, number);
     const RowResults<Bits> results(p.results, p.input.order, row, number);
     const u32 n = row.n;
+    const auto value = [&](u32 i) {
+      return __ldg(global<const Bits>(row.address + i * p.input.reduced.strides[0]));
+    };
     typename K::Key keys[N];
 #pragma unroll
-    for (int i = 0; i < N; i++)
-      keys[i] = i < n ? __ldg(global<const Bits>(row.address + i * p.input.reduced.strides[0])) : 0;
+    for (int i = 0; i < N; i++) keys[i] = i < n ? value(i) : 0;
     K::convert_words(p.input.order, keys);
 #pragma unroll
     for (int i = 0; i < N; i++) keys[i] = i < n ? Bits(keys[i]) : K::LAST;
@@ -27,10 +29,7 @@ DEVICE void rank_rows(const ChooseParams& p) {
       order |= decltype(order)(i) << 4 * rank;
     }
     for (u32 place = 0; place < lesser<u32>(p.results.k, n); place++, order >>= 4) {
-      typename K::Key key = keys[0];
-#pragma unroll
-      for (int i = 1; i < N; i++) key = (order & 15) == i ? keys[i] : key;
-      results.write(place, key, order & 15);
+      results.store(place, value(order & 15), order & 15);
     }
     results.pad(0, 1);
   }

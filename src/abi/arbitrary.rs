@@ -191,6 +191,9 @@ impl Request {
             (desc.output_strides, desc.residual_strides) = (same, same);
             (desc.grad_output_strides, desc.grad_input_strides, desc.grad_residual_strides) =
                 (same, same, same);
+        } else if self.given >> 15 & 1 == 1 {
+            (desc.grad_output_strides, desc.residual_strides) = (desc.strides, desc.strides);
+            desc.strides = ptr::null();
         }
         desc
     }

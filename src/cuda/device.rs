@@ -39,6 +39,7 @@ impl Device {
             l2_bytes: ask(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?.into(),
             cooperative: ask(CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)? != 0,
             early_launch: capability >= 90,
+            clusters: capability >= 90,
         };
         let mut devices = DEVICES.write().unwrap_or_else(PoisonError::into_inner);
         Ok(find(&devices).unwrap_or_else(|| {

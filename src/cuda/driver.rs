@@ -15,7 +15,8 @@ use std::ptr::null_mut;
 
 /// Context-independent kernels came with CUDA 12.0.
 const OLDEST_DRIVER: c_int = 12000;
-const REFUSES_COOPERATIVE: [c_int; 2] = [720, 801];
+/// The blocks of a cooperative launch or a cluster cannot run at once here.
+const REFUSES_TOGETHER: [c_int; 3] = [720, 801, 912];
 /// No image for this GPU, or one that this driver is too old to read.
 const LACKS_KERNEL: [c_int; 5] = [200, 209, 218, 221, 222];
 
@@ -276,7 +277,7 @@ impl Driver {
                 (CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_limit as c_int - fixed);
             call!(self, cuKernelSetAttribute(dynamic, bytes, kernel, device))?;
         }
-        Ok(Function { kernel, awaits_predecessor: ptx >= 90 })
+        Ok(Function { kernel, from_sm_90: ptx >= 90 })
     }
 
     /// Puts the kernel's code into the current context now, and not at its first launch.
@@ -285,7 +286,7 @@ impl Driver {
         unsafe { call!(self, cuKernelGetFunction(&mut null_mut(), function.kernel)) }
     }
 
-    /// Returns false if the driver refuses a cooperative launch.
+    /// Returns false if the driver refuses a cooperative launch, or if clusters cannot run.
     ///
     /// # Safety
     /// `launch` is for `function`, and its addresses and the stream are valid in the current context.
@@ -298,7 +299,13 @@ impl Driver {
                 attribute.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
                 attribute.value.cooperative = 1;
             }
-            Schedule::Early if function.awaits_predecessor => {
+            Schedule::Cluster(_) if !function.from_sm_90 => return Ok(false),
+            Schedule::Cluster(blocks) => {
+                attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+                (attribute.value.clusterDim.x, attribute.value.clusterDim.y, attribute.value.clusterDim.z) =
+                    (blocks, 1, 1);
+            }
+            Schedule::Early if function.from_sm_90 => {
                 attribute.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
                 attribute.value.programmaticStreamSerializationAllowed = 1;
             }
@@ -319,7 +326,9 @@ impl Driver {
         let mut parameter: *mut c_void = launch.parameters.as_ptr().cast_mut().cast();
         // SAFETY: the kernel takes one parameter, which the driver copies. The caller vouches for the rest.
         let code = unsafe { (self.cuLaunchKernelEx)(&config, function.kernel, &mut parameter, null_mut()) };
-        if launch.schedule == Schedule::Cooperative && REFUSES_COOPERATIVE.contains(&code) {
+        if matches!(launch.schedule, Schedule::Cooperative | Schedule::Cluster(_))
+            && REFUSES_TOGETHER.contains(&code)
+        {
             return Ok(false);
         }
         self.check("cuLaunchKernelEx", code).map(|()| true)
@@ -332,8 +341,8 @@ pub struct Library(CUlibrary);
 #[derive(Clone, Copy)]
 pub struct Function {
     kernel: CUkernel,
-    /// Only code built for sm_90 or later has the wait that makes an early launch safe.
-    awaits_predecessor: bool,
+    /// Only code built for sm_90 or later has clusters, and the wait that makes an early launch safe.
+    from_sm_90: bool,
 }
 
 // SAFETY: the driver's handles may be used from any thread.

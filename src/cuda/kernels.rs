@@ -36,11 +36,23 @@ macro_rules! modules {
 
 modules! {
     TOPK_TINY = "topk_tiny" ["4_8" "4_16" "4_32" "4_64" "16_8" "16_16" "16_32" "16_64"];
-    TOPK_CHOOSE = "topk_choose" ["8" "16" "32" "64"];
+
+    TOPK_TOURNAMENT = "topk_tournament" ["8" "16" "32" "64"];
+    TOPK_WHOLE = "topk_whole" [
+        "short_8" "short_16" "short_32" "short_64" "long_8" "long_16" "long_32" "long_64"
+        "across_8" "across_16" "across_32" "across_64"
+    ];
+    TOPK_DESCEND = "topk_descend" [
+        "short_8" "short_16" "short_32" "short_64" "long_8" "long_16" "long_32" "long_64"
+    ];
+    TOPK_CLUSTER = "topk_cluster" ["8" "16" "32" "64"];
     TOPK_CHUNKS = "topk_chunks" [
         "along_8" "along_16" "along_32" "along_64" "across_8" "across_16" "across_32" "across_64"
     ];
     TOPK_FILTER = "topk_filter" [
+        "count_8" "count_16" "count_32" "count_64" "write_8" "write_16" "write_32" "write_64"
+    ];
+    TOPK_PICK = "topk_pick" [
         "count_8" "count_16" "count_32" "count_64" "write_8" "write_16" "write_32" "write_64"
     ];
     TOPK_SORT = "topk_sort" [
@@ -78,6 +90,12 @@ modules! {
         "forward_f32" "forward_f32_strided" "backward_f32" "backward_f32_strided"
         "forward_f64" "forward_f64_strided" "backward_f64" "backward_f64_strided"
     ];
+    BATCHNORM_RAGGED = "batchnorm_ragged" [
+        "reduce_forward_f16" "reduce_backward_f16" "apply_forward_f16" "apply_backward_f16"
+        "reduce_forward_bf16" "reduce_backward_bf16" "apply_forward_bf16" "apply_backward_bf16"
+        "reduce_forward_f32" "reduce_backward_f32" "apply_forward_f32" "apply_backward_f32"
+    ];
+    BATCHNORM_RELAYOUT = "batchnorm_relayout" ["16" "32" "64"];
     BATCHNORM_CONCLUDE = "batchnorm_conclude" ["forward" "backward" "backward_f64"];
     BATCHNORM_BITS = "batchnorm_bits" ["f16" "bf16" "f32" "f64"];
 }

@@ -75,7 +75,7 @@ pub unsafe fn run(
         }
         Ok(true)
     };
-    // Whatever precedes a cooperative launch in a plan may run twice, so the portable plan can start afresh.
+    // Whatever precedes a refused launch in a plan may run twice, so the portable plan can start afresh.
     if portable || *ALWAYS_PORTABLE || !enqueue(plan::plan(problem, &device.gpu, workspace))? {
         enqueue(portable_plan(problem, workspace))?;
     }

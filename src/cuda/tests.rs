@@ -2,6 +2,7 @@
 
 use super::kernels;
 use super::params::batchnorm::*;
+use super::params::common::{Input, MOST_CLUSTER_BLOCKS, MarkTable};
 use super::params::select::*;
 use super::params::topk::*;
 use super::plan::{self, Gpu, Launch, Schedule};
@@ -15,8 +16,15 @@ use proptest::test_runner::{Config, RngSeed, TestRunner, contextualize_config};
 use std::collections::{BTreeMap, BTreeSet};
 
 const fn card(capability: u32, sms: u32, shared_kb: u32, l2_mb: u64) -> Gpu {
-    let early_launch = capability >= 90;
-    Gpu { sms, shared_bytes: shared_kb << 10, l2_bytes: l2_mb << 20, cooperative: true, early_launch }
+    let (early_launch, clusters) = (capability >= 90, capability >= 90);
+    Gpu {
+        sms,
+        shared_bytes: shared_kb << 10,
+        l2_bytes: l2_mb << 20,
+        cooperative: true,
+        early_launch,
+        clusters,
+    }
 }
 
 /// Each size of shared memory from sm_75 on, with few SMs and with many.
@@ -77,6 +85,9 @@ fn check_limits(launch: &Launch, gpu: &Gpu, is_first: bool) {
         Schedule::Cooperative => {
             assert!(gpu.cooperative && launch.blocks <= gpu.sms, "{} blocks", launch.blocks)
         }
+        Schedule::Cluster(blocks) => {
+            assert!(gpu.clusters && blocks <= MOST_CLUSTER_BLOCKS && launch.blocks.is_multiple_of(blocks))
+        }
         // The caller's own kernel comes before the first, and must have ended.
         Schedule::Early => assert!(gpu.early_launch && !is_first),
     }
@@ -103,6 +114,15 @@ fn list_pieces(p: &BracketParams, lists: u64, size: u64) -> Vec<Piece> {
     ]
 }
 
+fn marks_piece(marks: MarkTable, input: &Input, size: u64) -> Piece {
+    let packets = (input.n * size).div_ceil(16) + 1;
+    assert!(
+        marks.address == 0 || marks.pitch >= 4 + packets.next_multiple_of(256) / 8,
+        "marks cover the row"
+    );
+    (marks.address, input.rows * marks.pitch)
+}
+
 fn bracket_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
     let p: BracketParams = read(&launch.parameters);
     let blocks = u64::from(launch.blocks);
@@ -113,7 +133,9 @@ fn bracket_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
     assert!(p.gather_pitch >= p.targets.count * p.gather_capacity);
     let bins = if p.targets.count > 1 { MOST_BRACKETS << LOG_BINS_FOR_EACH } else { 1 << LOG_BINS_FOR_ONE };
     let mut pieces = list_pieces(&p, if p.sifted == 0 { warps } else { p.input.rows }, size);
+    assert!(p.marks.address == 0 || (p.holds_row == 0 && p.sifted == 0), "only a sweep leaves marks");
     pieces.extend([
+        marks_piece(p.marks, &p.input, size),
         (p.boards, teams * u64::from(BOARD_BYTES + 3 * 8 * bins)),
         (p.progress, blocks * u64::from(PROGRESS_BYTES)),
         (p.gathered, teams * u64::from(p.gather_pitch) * size),
@@ -138,15 +160,32 @@ fn selection_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
             let p: ChunkParams = read(&launch.parameters);
             level_pieces(&p.levels[..p.depth as usize], p.input.rows, p.input.n, size)
         }
-        "topk_choose" => {
+        "topk_descend" => {
             let p: ChooseParams = read(&launch.parameters);
             level_pieces(&p.levels[..p.depth as usize], p.input.rows, p.input.n, size)
         }
-        "topk_filter" => {
+        "topk_cluster" => {
+            let p: ClusterParams = read(&launch.parameters);
+            let blocks = u64::from(p.blocks.value);
+            assert!(
+                blocks * u64::from(p.stretch) >= p.input.n
+                    && u64::from(launch.blocks) == blocks * p.input.rows
+            );
+            entries(p.entries, p.input.rows, p.results).into()
+        }
+        module @ ("topk_filter" | "topk_pick") => {
             let p: FilterParams = read(&launch.parameters);
             assert!(p.segments.value * p.segment_packets * 16 >= p.input.n * size, "segments cover the row");
-            let own = [(p.thresholds, p.input.rows * size), (p.counts, p.input.rows * p.segments.value * 16)];
-            [own, entries(p.entries, p.input.rows, p.results)].concat()
+            let segments = p.input.rows * p.segments.value;
+            assert!(module == "topk_filter" || u64::from(launch.blocks) == segments);
+            let tallies = if module == "topk_pick" { 1 + launch.threads / 32 } else { 1 };
+            let mut pieces = Vec::from(entries(p.entries, p.input.rows, p.results));
+            pieces.extend([
+                (p.thresholds, p.input.rows * size),
+                (p.counts, segments * u64::from(tallies) * 16),
+                marks_piece(p.marks, &p.input, size),
+            ]);
+            pieces
         }
         "topk_sort" => {
             let p: SortParams = read(&launch.parameters);
@@ -157,14 +196,20 @@ fn selection_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
 }
 
 fn batchnorm_pieces(launch: &Launch, saved: usize, records: usize, max_sms: u32) -> Vec<Piece> {
-    let p: NormParams = read(&launch.parameters);
     assert!(max_sms == 0 || launch.blocks <= max_sms, "{} blocks", launch.blocks);
+    if name(launch).contains("relayout") {
+        return Vec::new();
+    }
+    let p: NormParams = read(&launch.parameters);
     let (tiling, channels, parts) = (p.tiling, u64::from(p.channels), u64::from(p.tiling.parts));
     let per_pass = if name(launch).ends_with("scalar") { SCALAR_PACKETS } else { PASS_PACKETS };
     let (items, slots) = match launch.kernel.module_name().to_str().unwrap() {
         "batchnorm_forward" => (GROUP_PACKETS, parts + 1),
         "batchnorm_backward" => (GROUP_PACKETS / 2, parts + 1),
         "batchnorm_reduce" => (per_pass, if parts > 1 { parts } else { 0 }),
+        "batchnorm_ragged" => {
+            (per_pass, if parts > 1 && name(launch).contains("reduce") { parts } else { 0 })
+        }
         "batchnorm_apply" if name(launch).contains("forward") && name(launch).ends_with("plain") => {
             (PLAIN_PACKETS, 0)
         }

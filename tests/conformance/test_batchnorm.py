@@ -7,8 +7,15 @@ import pytest
 from . import batchnorm, data, variety
 from .batchnorm import BatchNorm
 
-# Channels innermost, in a wide and an odd count; planes, in a wide and an odd size; and one channel.
-CLASSES = [(300, 64), (1001, 3), (5, 6, 16, 16), (9, 10, 7, 7), (5003, 1)]
+CLASSES = [
+    (300, 64),  # Channels innermost: a round count, a small odd one, and a large odd one.
+    (1001, 3),
+    (70, 301),
+    (5, 6, 16, 16),  # Planes: the same.
+    (9, 10, 7, 7),
+    (3, 30, 17, 19),
+    (5003, 1),  # One channel.
+]
 
 
 def sizes():

@@ -138,3 +138,8 @@ def test_bits_repeat(backend, case):
         job.launch()
         for name, again in job.collect().items():
             same_bits(f"{case}: repeated {name}", again, first[name])
+
+
+@pytest.mark.parametrize("shape", [(32, 1, 1473), (400_001, 2), (3, 2, 100_001)], ids=str)
+def test_a_stray_first_value_costs_float64_no_precision(backend, shape):
+    BatchNorm(shape, dtype="f64", data="outlier_first").run(backend)

@@ -13,8 +13,15 @@ LENGTHS = (
     *(2049, 4096, 8193, 16_384, 32_769, 50_000),
     *(65_537, 151_936, 300_007),
 )
-# One shape for each way of holding a row: a thread, a warp, a block, and many blocks.
-CLASSES = [((301, 8), 2), ((67, 250), 8), ((5, 6001), 100), ((2, 140_001), 33), ((1, 140_001), 5000)]
+CLASSES = [
+    ((301, 8), 2),  # A thread for each row.
+    ((9001, 52), 3),  # A tournament.
+    ((67, 250), 8),  # Short runs.
+    ((2, 12_001), 300),  # Long runs.
+    ((2, 140_001), 33),  # Chunks.
+    ((2, 100_001), 5000),  # A cluster.
+    ((1, 300_001), 4500),  # A filter with marks.
+]
 
 
 def sizes():

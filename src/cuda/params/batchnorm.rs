@@ -1,4 +1,4 @@
-use super::common::{Divisor, SmallDivisor};
+use super::common::{Divisor, Layout, SmallDivisor};
 use bytemuck::{Pod, Zeroable};
 
 pub const NORM_THREADS: u32 = 256;
@@ -13,6 +13,8 @@ pub const PASS_PACKETS: u32 = 4;
 pub const PLAIN_PACKETS: u32 = 8;
 /// Packets of one element need more in flight.
 pub const SCALAR_PACKETS: u32 = 16;
+/// Elements that a block moves from one layout to another at a time.
+pub const RELAYOUT_TILE: u32 = 4096;
 /// Bytes of one channel's partial sums.
 pub const SLOT_BYTES: u32 = 32;
 
@@ -47,6 +49,22 @@ pub struct Tiling {
     pub groups: u32,
 }
 
+/// What a tiling of ragged packets needs besides. It counts elements.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Ragged {
+    pub inner: SmallDivisor,
+    /// The length of a slice's row, and of the tensor's.
+    pub span: u32,
+    pub pitch: u32,
+    /// Of the whole tensor.
+    pub whole_packets: u32,
+    pub shares_packets: u32,
+    /// Whether a packet's mask is whole, aligned words.
+    pub mask_in_words: u32,
+    pub unused: u32,
+}
+
 /// Where a tensor's elements are, for the strided kernels.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -60,6 +78,8 @@ pub struct Strides {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct NormParams {
     pub tiling: Tiling,
+    /// The resident kernel works on so many slices at a time.
+    pub teams: SmallDivisor,
     pub input: u64,
     /// The residual, or the output's gradient.
     pub second: u64,
@@ -98,6 +118,7 @@ pub struct NormParams {
     /// Whether a pass goes from the end, where L2 still holds what the one before it read last.
     pub reversed: u32,
     pub position_dims: u32,
+    pub ragged: Ragged,
     /// Fastest first.
     pub extents: [Divisor; 7],
     /// `tiling.width` again, for the strided kernels' 64-bit counts.
@@ -107,4 +128,29 @@ pub struct NormParams {
     pub channel_count: Divisor,
     /// Of `input`, `second`, `output`, `grad_residual`, `mask` and `relu_bits`.
     pub strides: [Strides; 6],
+}
+
+/// A copy of planes of `height` rows of `width` elements. In the output, a row's elements lie side by side.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct RelayoutParams {
+    pub from: u64,
+    pub to: u64,
+    pub width: u64,
+    pub height: u64,
+    /// The last row may be shorter, unless it transposes.
+    pub last_width: u64,
+    pub tiles: u64,
+    pub tiles_across: Divisor,
+    pub tiles_down: Divisor,
+    pub from_planes: Layout,
+    pub to_planes: Layout,
+    /// Strides, in bytes.
+    pub from_column: i64,
+    pub from_row: i64,
+    pub to_row: i64,
+    /// Of a tile.
+    pub log_width: u32,
+    /// Whether to read down the columns.
+    pub transposes: u32,
 }

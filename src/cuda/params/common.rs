@@ -78,6 +78,15 @@ pub struct Input {
     pub reduced: Layout,
 }
 
+/// For each row, a bit for each packet that may hold one of the top k. Address 0 is absent.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct MarkTable {
+    pub address: u64,
+    /// Bytes from one row to the next.
+    pub pitch: u64,
+}
+
 /// How a block's shared memory is divided among its groups, each of which works on one row.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -87,14 +96,17 @@ pub struct Grouping {
     pub bytes: u32,
     /// The row's keys come first, then the group's scratch.
     pub key_bytes: u32,
-    /// Whether the block loads its rows together, because they are neighbours in memory.
+    /// 0, or who loads rows together, because they are neighbours in memory.
     pub side_by_side: u32,
 }
+
+pub const LOADED_BY_BLOCK: u32 = 1;
+pub const LOADED_BY_CLUSTER: u32 = 2;
+/// The largest cluster that every GPU with clusters can run.
+pub const MOST_CLUSTER_BLOCKS: u32 = 8;
 
 /// A group's scratch: a header, 8 bins for each thread up to `MOST_BINS`, and a list.
 pub const SCRATCH_HEADER_BYTES: u32 = 32;
 pub const SCRATCH_WARP_BYTES: u32 = 16;
 pub const MOST_BINS: u32 = 2048;
 pub const LIST_BYTES_PER_THREAD: u32 = 8;
-/// A thread marks its share of a row's keys in a 64-bit mask, and takes an odd number of packets.
-pub const MOST_KEYS_PER_THREAD: u32 = 48;

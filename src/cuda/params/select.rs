@@ -1,4 +1,4 @@
-use super::common::{Grouping, Input};
+use super::common::{Grouping, Input, MarkTable};
 use bytemuck::{Pod, Zeroable};
 
 pub const TARGET_LOWER_MEDIAN: u32 = 0;
@@ -103,6 +103,8 @@ pub struct BracketParams {
     pub progress: u64,
     /// For each row, if the rows are sifted side by side. A row then has one list, and its positions are indices.
     pub sifted: u64,
+    /// Takes the packets that have a value on the near side of a rank's bracket, or inside it.
+    pub marks: MarkTable,
     pub list_capacity: u32,
     pub gather_capacity: u32,
     pub parts: u32,

@@ -1,4 +1,4 @@
-use super::common::{Divisor, Grouping, Input};
+use super::common::{Divisor, Grouping, Input, MarkTable, SmallDivisor};
 use bytemuck::{Pod, Zeroable};
 
 pub const MOST_LEVELS: usize = 6;
@@ -10,6 +10,15 @@ pub const STREAM_THREADS: u32 = 256;
 pub const FILTER_PACKETS: u32 = 4;
 /// The results that a block sorts by itself.
 pub const SORT_TILE: u32 = 2048;
+pub const SORT_THREADS: u32 = 512;
+/// A thread's bins, where it holds a long run of keys and a short one.
+pub const LONG_RUN_BINS: u32 = 8;
+pub const SHORT_RUN_BINS: u32 = 4;
+
+/// What the blocks of a cluster tell each other in a round, besides a 16-bit total for each bin.
+pub const SHEET_BYTES: u32 = 512;
+pub const TOURNAMENT_THREADS: u32 = 128;
+pub const LONGEST_TOURNAMENT: u32 = 1024;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -56,6 +65,40 @@ pub struct ChooseParams {
     /// Whether L2 should keep the row while the block works out its top level.
     pub cached: u32,
     pub grouping: Grouping,
+    /// How much later the row comes that a group asks L2 to fetch. 0 for none.
+    pub rows_ahead: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct ClusterParams {
+    pub input: Input,
+    pub results: Results,
+    /// Absent if the results need no sorting.
+    pub entries: Entries,
+    pub blocks: SmallDivisor,
+    /// The values of a row that each block takes.
+    pub stretch: u32,
+    pub unused: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct TournamentParams {
+    pub input: Input,
+    pub results: Results,
+
+    /// What a row is loaded in: packets, or single values.
+    pub pieces: u32,
+    pub in_packets: u32,
+    pub side_by_side: u32,
+    /// The rows that a warp takes, as a logarithm.
+    pub log_rows: u32,
+    /// Packets from one row's tree to the next.
+    pub pitch: u32,
+    pub levels: u32,
+    /// The first packet of each level, from the row's own up, then of the winners' keys and of their indices.
+    pub starts: [u32; 12],
 }
 
 /// Keys and their indices, `k` for each row. The indices are as wide as the results'.
@@ -74,7 +117,8 @@ pub struct FilterParams {
     /// Each row's k-th key, in ascending order's terms, and what turns that into the input's order.
     pub thresholds: u64,
     pub invert: u64,
-    /// For each segment: how many keys beat the threshold, and how many equal it.
+    pub marks: MarkTable,
+    /// For each segment: how many keys beat the threshold, and how many equal it. With marks, each warp's follow.
     pub counts: u64,
     pub segments: Divisor,
     pub segment_packets: u64,

@@ -1,7 +1,7 @@
 //! Ranks in rows too long for shared memory.
 
 use super::{ALIGNMENT, Arena, Gpu, Launch, rows};
-use crate::cuda::params::common::Input;
+use crate::cuda::params::common::{Input, MarkTable};
 use crate::cuda::params::select::*;
 use crate::cuda::{FORCE_FALLBACK, kernels};
 use crate::problem::{DType, Rows};
@@ -34,11 +34,16 @@ struct Teams {
     stepwise: bool,
 }
 
+fn board_bytes(bins: u32) -> u64 {
+    u64::from(BOARD_BYTES + 3 * 8 * bins)
+}
+
 impl Bracket {
-    pub fn new(rows: &Rows, arena: &mut Arena) -> Self {
+    /// It leaves `spared` bytes of its share, at most a 64th of the input, to its caller.
+    pub fn new(rows: &Rows, spared: u64, arena: &mut Arena) -> Self {
         // Just under an eighth of the input, and room for the blocks' own state.
         let input_bytes = rows.count() * rows.n() * rows.dtype.size();
-        let bytes = input_bytes / 128 * 15 + (input_bytes + (256 << 10)).min(5 << 19);
+        let bytes = input_bytes / 128 * 15 + (input_bytes + (256 << 10)).min(5 << 19) - spared;
         // Sifting counts in 32 bits.
         let side_by_side = rows::lie_side_by_side(rows) && rows.n() < 1 << 31;
         Self { dtype: rows.dtype, side_by_side, start: arena.take(bytes), bytes }
@@ -79,18 +84,30 @@ impl Bracket {
         }
     }
 
-    pub fn launches(&self, gpu: &Gpu, input: Input, targets: Targets) -> Vec<Launch> {
+    fn holds_row(&self, teams: &Teams, input: &Input) -> bool {
+        let fits_chip =
+            !teams.stepwise && teams.stages == 2 && input.n <= teams.parts * teams.threads * self.tile();
+        fits_chip && !*FORCE_FALLBACK
+    }
+
+    /// Whether the search for one target sweeps each row, and so can leave marks.
+    pub fn sweeps(&self, gpu: &Gpu, input: &Input) -> bool {
+        !self.side_by_side
+            && !self.holds_row(&self.teams(gpu, input, board_bytes(1 << LOG_BINS_FOR_ONE)), input)
+    }
+
+    pub fn launches(&self, gpu: &Gpu, input: Input, targets: Targets, marks: MarkTable) -> Vec<Launch> {
         let (size, width, several) = (self.dtype.size(), rows::width(self.dtype), targets.count > 1);
         let (module, log_bins, all_bins) = if several {
             (&kernels::SELECT_BRACKETS, LOG_BINS_FOR_EACH, MOST_BRACKETS << LOG_BINS_FOR_EACH)
         } else {
             (&kernels::SELECT_BRACKET, LOG_BINS_FOR_ONE, 1 << LOG_BINS_FOR_ONE)
         };
-        let board_bytes = u64::from(BOARD_BYTES + 3 * 8 * all_bins);
-        let Teams { count: teams, parts, threads, stages, stepwise } = self.teams(gpu, &input, board_bytes);
+        let board_bytes = board_bytes(all_bins);
+        let teams = self.teams(gpu, &input, board_bytes);
+        let holds_row = !several && self.holds_row(&teams, &input);
+        let Teams { count: teams, parts, threads, stages, stepwise } = teams;
         let blocks = teams * parts;
-        let fits_chip = !stepwise && stages == 2 && input.n <= parts * threads * self.tile();
-        let holds_row = fits_chip && !several && !*FORCE_FALLBACK;
         let sifts = self.side_by_side && !holds_row && input.lengths == 0;
 
         // The staging memory first holds the sample, and last the gathered keys, each beside scratch.
@@ -115,6 +132,7 @@ impl Bracket {
         let mut p = BracketParams {
             input,
             targets,
+            marks,
             boards: if parts > 1 { arena.take(teams * board_bytes) } else { 0 },
             progress: if stepwise { arena.take(blocks * u64::from(PROGRESS_BYTES)) } else { 0 },
             sifted: if sifts { arena.take(input.rows * size_of::<Sifted>() as u64) } else { 0 },
@@ -150,7 +168,19 @@ impl Bracket {
         let mut launches = Vec::new();
         if sifts {
             let pivots = kernels::SELECT_COLUMNS.variant(&["pivots_", width]);
-            launches.push(Launch::new(pivots, input.rows, threads as u32, &p).shared(shared_bytes as u32));
+            // A list that overflows sends one block through a strided row, so it gets the largest sample that fits.
+            let (large, scratch) = (MOST_SAMPLES.min(1 << (input.n / 4).max(1024).ilog2()), 512 * STAGE / 2);
+            let is_tight = keeps_positions && list_capacity < input.n / 14;
+            launches.push(if is_tight && large * size + scratch <= gpu.shared_bytes.into() {
+                let p = BracketParams {
+                    log_samples: large.ilog2(),
+                    scratch_packet: (large * size / 16) as u32,
+                    ..p
+                };
+                Launch::new(pivots, input.rows, 512, &p).shared((large * size + scratch) as u32)
+            } else {
+                Launch::new(pivots, input.rows, threads as u32, &p).shared(shared_bytes as u32)
+            });
             let bundle = input.rows.min(SIFT_ROWS.into());
             let stretch = u64::from(SIFT_THREADS) / bundle * u64::from(SIFT_VALUES);
             let blocks = input.rows.div_ceil(bundle) * input.n.div_ceil(stretch);

@@ -2,6 +2,7 @@
 
 mod batchnorm;
 mod bracket;
+mod onchip;
 mod rows;
 mod select;
 mod topk;
@@ -10,7 +11,7 @@ use super::kernels::Kernel;
 use crate::problem::Problem;
 use bytemuck::Pod;
 
-/// Every kernel loops over its work, so a grid need be no larger.
+/// A kernel loops over its work, so a grid need be no larger. The few that do not are planned only within it.
 const MAX_BLOCKS: u64 = 1 << 30;
 /// A cache line.
 const ALIGNMENT: u64 = 128;
@@ -24,12 +25,19 @@ pub struct Gpu {
     pub l2_bytes: u64,
     pub cooperative: bool,
     pub early_launch: bool,
+    pub clusters: bool,
 }
 
 impl Gpu {
     /// What every GPU can do. The counts are those of a large one: a smaller one runs the blocks in turn.
-    pub const PORTABLE: Self =
-        Self { sms: 128, shared_bytes: 48 << 10, l2_bytes: 0, cooperative: false, early_launch: false };
+    pub const PORTABLE: Self = Self {
+        sms: 128,
+        shared_bytes: 48 << 10,
+        l2_bytes: 0,
+        cooperative: false,
+        early_launch: false,
+        clusters: false,
+    };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +47,8 @@ pub enum Schedule {
     Cooperative,
     /// May start before the previous launch ends. The kernel waits for it before it touches memory.
     Early,
+    /// So many neighbouring blocks run at once, and may read each other's shared memory.
+    Cluster(u32),
 }
 
 pub struct Launch {

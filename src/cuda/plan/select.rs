@@ -1,16 +1,14 @@
 //! The median family: a thread, a group or a team of blocks for each row, by its length.
 
 use super::bracket::Bracket;
-use super::rows::{self, OnChip};
-use super::{Arena, Gpu, Launch};
+use super::onchip::OnChip;
+use super::{Arena, Gpu, Launch, rows};
 use crate::cuda::kernels::{self, Kernel};
 use crate::cuda::params::select::*;
 use crate::problem::{DType, Interpolation, NanRule, Select, Target};
 use bytemuck::Zeroable;
 
 const NETWORK_THREADS: u32 = 128;
-/// More would leave an SM too few warps, and fewer would not repay a warp's share of the scans.
-const KEYS_PER_THREAD: u64 = 64;
 const ANY_NETWORKS: [(u64, &str); 4] = [(8, "_any8"), (16, "_any16"), (32, "_any32"), (64, "_any64")];
 const MEDIAN_NETWORKS: [(u64, &str); 7] = [
     (6, "_median6"),
@@ -32,10 +30,6 @@ fn network(problem: &Select) -> Option<Kernel> {
     let others = &ANY_NETWORKS[..if dtype.size() == 8 { 3 } else { 4 }];
     let (_, name) = medians.iter().chain(others).find(|(most, _)| n <= *most)?;
     Some(kernels::SELECT_NETWORK.variant(&[rows::width(dtype), name]))
-}
-
-fn on_chip(problem: &Select, gpu: &Gpu) -> Option<OnChip> {
-    OnChip::new(&problem.rows, gpu, problem.rows.n(), KEYS_PER_THREAD, 0, true)
 }
 
 /// The targets, in batches of at most `most`.
@@ -82,10 +76,10 @@ fn batches(problem: &Select, most: u64) -> impl Iterator<Item = Targets> {
 
 pub fn workspace_size(problem: &Select) -> u64 {
     // What fits the least shared memory fits any.
-    if on_chip(problem, &Gpu::PORTABLE).is_some() {
+    if OnChip::new(&problem.rows, &Gpu::PORTABLE).is_some() {
         0
     } else {
-        Arena::measure(|arena| Bracket::new(&problem.rows, arena))
+        Arena::measure(|arena| Bracket::new(&problem.rows, 0, arena))
     }
 }
 
@@ -103,14 +97,14 @@ pub fn plan(problem: &Select, gpu: &Gpu, arena: &mut Arena) -> Vec<Launch> {
         };
         return batches(problem, u64::MAX).map(launch).collect();
     }
-    if let Some(chip) = on_chip(problem, gpu) {
+    if let Some(chip) = OnChip::new(rows, gpu) {
         let kernel = kernels::SELECT_HISTOGRAM.variant(&[rows::width(rows.dtype)]);
         let launch =
             |targets| chip.launch(kernel, rows, &SelectParams { input, targets, grouping: chip.grouping });
         return batches(problem, u64::MAX).map(launch).collect();
     }
-    let bracket = Bracket::new(rows, arena);
+    let bracket = Bracket::new(rows, 0, arena);
     batches(problem, bracket.most_targets())
-        .flat_map(|targets| bracket.launches(gpu, input, targets))
+        .flat_map(|targets| bracket.launches(gpu, input, targets, Zeroable::zeroed()))
         .collect()
 }

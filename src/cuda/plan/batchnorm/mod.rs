@@ -1,5 +1,6 @@
 //! Batchnorm: the resident kernel where it applies, and otherwise a pass that sums and a pass that writes.
 
+mod relayout;
 mod tiling;
 
 use super::{Arena, Gpu, Launch};
@@ -98,6 +99,19 @@ fn parameters(problem: &BatchNorm, backward: bool, workspace: &Workspace) -> Nor
     p
 }
 
+fn capped(problem: &BatchNorm, blocks: u64) -> u64 {
+    if problem.max_sms == 0 { blocks } else { blocks.min(problem.max_sms.into()) }
+}
+
+/// How the threads of the two passes reach their elements.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Access {
+    Packets,
+    Ragged,
+    Scalar,
+    Strided,
+}
+
 struct Planner<'a> {
     problem: &'a BatchNorm,
     gpu: &'a Gpu,
@@ -108,6 +122,9 @@ struct Planner<'a> {
 }
 
 pub fn plan(problem: &BatchNorm, gpu: &Gpu, arena: &mut Arena) -> Vec<Launch> {
+    if let Some((launch, rest)) = relayout::plan(problem) {
+        return std::iter::once(launch).chain(plan(&rest, gpu, arena)).collect();
+    }
     let workspace = Workspace::new(problem, arena);
     let backward = matches!(problem.stage, Stage::Backward | Stage::BackwardReduce | Stage::BackwardApply);
     let p = parameters(problem, backward, &workspace);
@@ -125,8 +142,12 @@ pub fn plan(problem: &BatchNorm, gpu: &Gpu, arena: &mut Arena) -> Vec<Launch> {
 
 impl Planner<'_> {
     fn push(&mut self, module: &'static Module, variant: &[&str], blocks: u64) {
-        let most = if self.problem.max_sms == 0 { u64::MAX } else { self.problem.max_sms.into() };
-        self.launches.push(Launch::new(module.variant(variant), blocks.min(most), NORM_THREADS, &self.p));
+        self.launches.push(Launch::new(
+            module.variant(variant),
+            capped(self.problem, blocks),
+            NORM_THREADS,
+            &self.p,
+        ));
         self.p.advances = 0;
     }
 
@@ -159,7 +180,7 @@ impl Planner<'_> {
         // A lone team's backward pass needs all of L2 for what it reads again.
         let prefetch_groups = if backward && teams == 1 { 0 } else { tiling.groups.min(2) };
         let ring_groups = ring.min(tiling.groups);
-        let p = NormParams { tiling, ring_groups, prefetch_groups, ..p };
+        let p = NormParams { tiling, teams: teams.into(), ring_groups, prefetch_groups, ..p };
         let module = if backward { &kernels::BATCHNORM_BACKWARD } else { &kernels::BATCHNORM_FORWARD };
 
         let kernel = module.variant(&[real_type(problem.dtype).1, if fused { "_fused" } else { "" }]);
@@ -183,15 +204,17 @@ impl Planner<'_> {
             }
             return;
         }
-        let direction = if self.backward { "backward_" } else { "forward_" };
-        let (tiling, access, items) = match dense {
-            Some(tiling) => (tiling, "", PASS_PACKETS),
-            None => match Dense::scalars(problem).and_then(|scalars| scalars.for_passes()) {
-                Some(tiling) => (tiling, "_scalar", SCALAR_PACKETS),
-                None => (tiling::strided(problem), "_strided", PASS_PACKETS),
-            },
+        let (tiling, access) = if let Some(tiling) = dense {
+            (tiling, Access::Packets)
+        } else if let Some((tiling, ragged)) = tiling::ragged(problem) {
+            self.p.ragged = ragged;
+            (tiling, Access::Ragged)
+        } else if let Some(tiling) = Dense::scalars(problem).and_then(|scalars| scalars.for_passes()) {
+            (tiling, Access::Scalar)
+        } else {
+            (tiling::strided(problem), Access::Strided)
         };
-        let variant = [direction, real_type(problem.dtype).1, access];
+        let items = if access == Access::Scalar { SCALAR_PACKETS } else { PASS_PACKETS };
         self.p.wide_width = u64::from(tiling.width.value).into();
         let (slices, groups) = (u64::from(tiling.slices), tiling.all_groups(items));
         if sums {
@@ -201,12 +224,13 @@ impl Planner<'_> {
                 _ => {}
             }
             // As many blocks as fit at once, each of which sums at least two groups to repay its merge.
-            let per_sm = if self.backward || items == SCALAR_PACKETS { 2 } else { 3 };
+            let per_sm =
+                if self.backward || matches!(access, Access::Scalar | Access::Ragged) { 2 } else { 3 };
             let to_fill = (u64::from(self.gpu.sms) * per_sm / slices).min(groups / 2);
             let parts = to_fill.max(groups.div_ceil(MAX_STEPS / 4 / u64::from(items)));
             self.p.tiling = tiling.split(parts.min(self.workspace.slots_per_channel), items);
             let parts = u64::from(self.p.tiling.parts);
-            self.push(&kernels::BATCHNORM_REDUCE, &variant, slices * parts);
+            self.push_pass(false, access, false);
             if parts > 1 {
                 self.conclude(parts);
             }
@@ -218,19 +242,42 @@ impl Planner<'_> {
         let fused = problem.relu
             || if self.backward { p.grad_residual != 0 || !problem.training } else { p.second != 0 };
         let plain = dense.is_some() && !fused;
-        let variant = if plain { [variant[0], variant[1], "_plain"] } else { variant };
+
         // Short blocks keep DRAM's reads and writes close together.
         let items = if plain && !self.backward { PLAIN_PACKETS } else { items };
-        // Single elements take a few groups to repay the coefficients.
-        let parts = if dense.is_some() { u64::MAX } else { groups.div_ceil(4) };
+        // The slower ways take a few groups to repay the coefficients.
+        let parts = if dense.is_some() {
+            u64::MAX
+        } else {
+            groups.div_ceil(if access == Access::Ragged { 8 } else { 4 })
+        };
         self.p.tiling = tiling.split(parts.min(super::MAX_BLOCKS / slices), items);
-        self.push(&kernels::BATCHNORM_APPLY, &variant, slices * u64::from(self.p.tiling.parts));
-        if dense.is_none() && !self.backward && p.relu_bits != 0 {
+        self.push_pass(true, access, plain);
+        let wrote_bits = dense.is_some() || (access == Access::Ragged && self.p.ragged.shares_packets == 0);
+        if !wrote_bits && !self.backward && p.relu_bits != 0 {
             (self.p.inner, self.p.channel_count) = (problem.inner().into(), problem.channels.into());
             self.p.tiling.packets = problem.positions() * problem.channels;
             let blocks = problem.relu_bits_size().div_ceil(NORM_THREADS.into());
             self.push(&kernels::BATCHNORM_BITS, &[real_type(problem.dtype).1], blocks);
         }
+    }
+
+    fn push_pass(&mut self, applies: bool, access: Access, plain: bool) {
+        let (direction, dtype) =
+            (if self.backward { "backward_" } else { "forward_" }, real_type(self.problem.dtype).1);
+        let blocks = u64::from(self.p.tiling.slices) * u64::from(self.p.tiling.parts);
+        let suffix = match access {
+            Access::Ragged => {
+                let pass = if applies { "apply_" } else { "reduce_" };
+                return self.push(&kernels::BATCHNORM_RAGGED, &[pass, direction, dtype], blocks);
+            }
+            Access::Packets if plain => "_plain",
+            Access::Packets => "",
+            Access::Scalar => "_scalar",
+            Access::Strided => "_strided",
+        };
+        let module = if applies { &kernels::BATCHNORM_APPLY } else { &kernels::BATCHNORM_REDUCE };
+        self.push(module, &[direction, dtype, suffix], blocks);
     }
 
     /// Merges `entries` slots or records for each channel.

@@ -60,6 +60,68 @@ pub fn strided(problem: &BatchNorm) -> Tiling {
     tiling(problem, width, width, width, problem.positions() * width, 1)
 }
 
+fn is_aligned(problem: &BatchNorm) -> bool {
+    let BatchNorm { input, output, residual, grad_output, grad_input, grad_residual, .. } = problem;
+    [input, output, residual, grad_output, grad_input, grad_residual]
+        .iter()
+        .all(|tensor| tensor.address % 16 == 0)
+}
+
+/// The kernels count packets in 32 bits, with room to run past the end.
+fn is_countable(packets: u64) -> bool {
+    packets < (1 << 31) - (1 << 27)
+}
+
+/// The aligned packets that cover each row of a slice, if that leaves most of their lanes in use.
+pub fn ragged(problem: &BatchNorm) -> Option<(Tiling, Ragged)> {
+    let (lanes, inner, channels) = (16 / problem.dtype.size(), problem.inner(), problem.channels);
+    let (pitch, has_mask) = (channels * inner, problem.mask.is_present());
+    if lanes < 4
+        || !(lanes..1 << 31).contains(&pitch)
+        || !(is_aligned(problem) && problem.is_dense() && problem.has_dense_mask())
+    {
+        return None;
+    }
+    // The rows' leads repeat after so many, and a block takes a multiple of that at a time.
+    let (phases, step) = (lanes / gcd(pitch, lanes), lanes / gcd(inner, lanes));
+    let room = PASS_WIDTH.min(THREADS / phases) * lanes;
+    let is_even = phases == 1 && step * inner <= room;
+    let (step, most) =
+        if is_even { (step, room / inner / step * step) } else { (1, ((room - (lanes - 1)) / inner).max(1)) };
+    let cut_into = |slices: u64| {
+        let slice_channels = channels.div_ceil(slices).next_multiple_of(step);
+        let span = slice_channels * inner;
+        let longest_lead = lanes - gcd(gcd(pitch, span), lanes);
+        let width = (span + longest_lead).div_ceil(lanes);
+        let mut tiling = tiling(problem, slice_channels, width, width, problem.outer() * width, inner);
+        if slice_channels > 1 {
+            tiling.loaders = (THREADS / width / phases * phases * width) as u32;
+        }
+        (tiling, span, width, longest_lead)
+    };
+    // A few more slices may keep more lanes busy. An edge costs about a packet.
+    let fewest = channels.div_ceil(most);
+    let (tiling, span, width, longest_lead) = (fewest..fewest + 4)
+        .rev()
+        .map(cut_into)
+        .max_by_key(|&(tiling, span, width, _)| u64::from(tiling.loaders) * span / (width + 1))?;
+    let wraps_twice = has_mask && (2..lanes).contains(&inner);
+    if 3 * width * lanes > 4 * span || wraps_twice || !is_countable(tiling.packets * u64::from(tiling.slices))
+    {
+        return None;
+    }
+    let ragged = Ragged {
+        inner: inner.into(),
+        span: span as u32,
+        pitch: pitch as u32,
+        whole_packets: (problem.outer() * pitch / lanes) as u32,
+        shares_packets: (longest_lead > 0).into(),
+        mask_in_words: (inner.is_multiple_of(lanes) && problem.mask.address.is_multiple_of(4)).into(),
+        unused: 0,
+    };
+    Some((tiling, ragged))
+}
+
 /// A problem whose tensors can all be read in the same packets.
 pub struct Dense<'a> {
     problem: &'a BatchNorm,
@@ -72,11 +134,8 @@ pub struct Dense<'a> {
 impl<'a> Dense<'a> {
     /// Packets of 16 bytes.
     pub fn packets(problem: &'a BatchNorm) -> Option<Self> {
-        let BatchNorm { input, output, residual, grad_output, grad_input, grad_residual, .. } = problem;
-        let aligned = [input, output, residual, grad_output, grad_input, grad_residual]
-            .iter()
-            .all(|tensor| tensor.address % 16 == 0);
-        Self::new(problem, 16 / problem.dtype.size()).filter(|_| aligned && !problem.mask.is_present())
+        Self::new(problem, 16 / problem.dtype.size())
+            .filter(|_| is_aligned(problem) && !problem.mask.is_present())
     }
 
     /// Packets of one element.
@@ -86,8 +145,7 @@ impl<'a> Dense<'a> {
 
     fn new(problem: &'a BatchNorm, lanes: u64) -> Option<Self> {
         let (inner, elements) = (problem.inner(), problem.positions() * problem.channels);
-        // The kernels count packets in 32 bits, with room to run past the end.
-        let countable = elements > 0 && elements / lanes < (1 << 31) - (1 << 27);
+        let countable = elements > 0 && is_countable(elements / lanes);
         (countable && problem.is_dense()).then(|| Self {
             problem,
             lanes,

@@ -1,8 +1,9 @@
 // The frame of the kernels that hold a whole row in shared memory, with a warp or a block for each row.
 #pragma once
 
-#include "common/rank.cuh"
+#include "common/cluster.cuh"
 #include "common/row.cuh"
+#include "select/rank.cuh"
 
 // Copies values to shared memory, of which value i is element index(i) of the row. With `in_packets`, each
 // whole packet of them is one of the row's. A barrier must follow.
@@ -66,16 +67,54 @@ DEVICE void fetch_side_by_side(const Input& input, const Grouping& grouping, u64
   __syncthreads();
 }
 
+// The same for a cluster, with a block for each row. Every block loads a share of all the rows, and sends
+// each packet to its row's block.
+template <class Bits>
+DEVICE void fetch_for_cluster(const Input& input, u64 first_row) {
+  using K = Keys<Bits>;
+  constexpr u32 IN_FLIGHT = K::LANES < 8 ? 4 : 16 / K::LANES;
+  const u32 mine = threadIdx.x % MOST_CLUSTER_BLOCKS, n = input.n, packets = ceil_div(n, K::LANES);
+  cluster_arrive();
+  cluster_wait();
+  if (first_row + mine < input.rows) {
+    const u64 address = input.address + offset_of(input.kept, first_row + mine);
+    const i64 stride = input.reduced.strides[0];
+    const u32 start = (blockIdx.x % MOST_CLUSTER_BLOCKS * blockDim.x + threadIdx.x) / MOST_CLUSTER_BLOCKS;
+#pragma unroll 1
+    for (u32 first = start; first < packets; first += IN_FLIGHT * blockDim.x) {
+      uint4 loaded[IN_FLIGHT] = {};
+#pragma unroll
+      for (u32 i = 0; i < IN_FLIGHT * K::LANES; i++) {
+        const u32 index = lesser((first + i / K::LANES * blockDim.x) * K::LANES + i % K::LANES, n - 1);
+        K::set_lane(loaded[i / K::LANES], i % K::LANES, __ldcg(global<const Bits>(address + index * stride)));
+      }
+#pragma unroll
+      for (u32 i = 0; i < IN_FLIGHT; i++) {
+        const u32 packet = first + i * blockDim.x;
+        if (packet < packets) store_to_block(dynamic_shared + packet, mine, loaded[i]);
+      }
+    }
+  }
+  cluster_arrive();
+  cluster_wait();
+}
+
 // Calls body(crew, row's number, where its keys go) for each row. Rows that lie side by side are there
 // already.
 template <class Bits, class Body>
 DEVICE void for_each_row(const Input& input, const Grouping& grouping, Body body) {
-  const bool by_warps = grouping.threads == 32;
+  const bool by_cluster = grouping.side_by_side == LOADED_BY_CLUSTER, by_warps = grouping.threads == 32;
   const u32 rows = by_warps ? blockDim.x / 32 : 1, mine = by_warps ? warp_id() : 0;
   uint4* const keys = dynamic_shared + mine * grouping.bytes / 16;
   const Crew<> crew(grouping.threads, keys + grouping.key_bytes / 16);
-  for (u64 first = u64{blockIdx.x} * rows; first < input.rows; first += u64{gridDim.x} * rows) {
-    if (grouping.side_by_side) fetch_side_by_side<Bits>(input, grouping, first);
+  // A cluster's blocks stay together to the end.
+  const u32 behind = by_cluster ? blockIdx.x % MOST_CLUSTER_BLOCKS : 0;
+  for (u64 first = u64{blockIdx.x} * rows; first - behind < input.rows; first += u64{gridDim.x} * rows) {
+    if (by_cluster) {
+      fetch_for_cluster<Bits>(input, first - behind);
+    } else if (grouping.side_by_side) {
+      fetch_side_by_side<Bits>(input, grouping, first);
+    }
     if (first + mine < input.rows) body(crew, first + mine, keys);
     crew.sync();
   }

@@ -1,0 +1,112 @@
+// The k least of a group's keys, with ties to the lower position. Each thread holds its run of keys in
+// registers. Histograms narrow the range that holds the k-th, until it ends with that key or is one key.
+#pragma once
+
+#include "topk/panel.cuh"
+#include "topk/stage.cuh"
+
+// A range that holds the k-th key: how many keys are below it, and how many inside. `inside` may be too high.
+template <class Key>
+struct Cut {
+  Key low, high;
+  u32 below = 0, inside = ~0u;
+
+  DEVICE bool is_clean(u32 k) const { return below + inside == k; }
+  DEVICE bool is_final(u32 k) const { return low == high || is_clean(k); }
+};
+
+template <class Bits, int PACKETS>
+class Held {
+  using K = Keys<Bits>;
+  using Key = typename K::Key;
+  static constexpr u32 RUN = Stage<Bits, PACKETS>::RUN;
+  static_assert(RUN <= 32);
+
+  // Padded with LAST. Left undefined, they would hold their registers throughout the kernel.
+  Key keys[RUN] = {};
+  const u32 first;
+  const bool has_keys;
+
+  DEVICE u32 mark_up_to(Key limit) const {
+    u32 mask = 0;
+    if (!has_keys) return 0;
+#pragma unroll
+    for (int i = 0; i < RUN; i++) K::mark_key(mask, i, keys[i], limit);
+    return mask;
+  }
+
+ public:
+  // Of this thread's keys.
+  Range<Key> range{K::LAST, 0};
+
+  DEVICE Held(const Stage<Bits, PACKETS>& stage, const Order& order, u32 rank, u32 count)
+      : first(rank * RUN), has_keys(first < count) {
+    if (!has_keys) return;
+    uint4 packets[PACKETS];
+    stage.read_run(rank, packets);
+    K::convert(order, packets);
+#pragma unroll
+    for (int i = 0; i < RUN; i++) keys[i] = K::lane(packets[i / K::LANES], i % K::LANES);
+    if (first + RUN <= count) {
+#pragma unroll
+      for (int i = 0; i < RUN; i++) range = {min(range.low, keys[i]), max(range.high, keys[i])};
+    } else {
+#pragma unroll
+      for (int i = 0; i < RUN; i++) {
+        if (i < count - first) {
+          range = {min(range.low, keys[i]), max(range.high, keys[i])};
+        } else {
+          keys[i] = K::LAST;
+        }
+      }
+    }
+  }
+
+  // Narrows a cut that has no key below it. judge(r) finds the bin of the r-th key in the panel's histogram.
+  template <class P, class Judge>
+  DEVICE Cut<Key> narrow(const P& panel, Cut<Key> cut, u32 k, Judge judge) const {
+    const u32 bin_count = panel.bin_count();
+    while (!cut.is_final(k)) {
+      const u32 shift = panel.shift_for(cut.high - cut.low);
+      if (has_keys) {
+        // A key below the range wraps around. At worst it joins the bin that holds LAST.
+#pragma unroll
+        for (int i = 0; i < RUN; i++)
+          atomicAdd(panel.bins + u32(min(Key(keys[i] - cut.low) >> shift, Key{bin_count})), 1);
+      }
+      const Verdict verdict = judge(k - cut.below);
+      const Key low = cut.low + (Key{verdict.bin} << shift);
+      cut = {low, low + min(K::LAST - low, (Key{1} << shift) - 1), cut.below + verdict.before,
+             verdict.inside};
+    }
+    return cut;
+  }
+
+  // Lists the positions of the keys that a final cut takes, in order, and returns their number. Unless it is
+  // `clean`, it takes only `room` of its ties. It ends with a barrier.
+  template <class G>
+  DEVICE u32 list(const G& group, const Cut<Key>& cut, bool clean, u32 room, u16* chosen) const {
+    u32 taken = mark_up_to(cut.high), ties = 0;
+    if (!clean) ties = taken ^ (cut.low ? mark_up_to(cut.low - 1) : 0), taken ^= ties;
+    // One scan counts both, 16 bits each.
+    u32 total;
+    const u32 before = group.sum_before(count_bits(taken) | count_bits(ties) << 16, &total);
+    if (ties && before >> 16 < room) {
+      u32 left_out = ties;
+      if (room - (before >> 16) >= count_bits(ties)) left_out = 0;
+      for (u32 i = before >> 16; left_out && i < room; i++) left_out &= left_out - 1;
+      taken |= ties ^ left_out;
+    }
+    u16* to = chosen + (before & 0xffff) + lesser(before >> 16, room) + count_bits(taken);
+    while (taken) *--to = first + pop_top_bit(taken);
+    group.sync();
+    return (total & 0xffff) + lesser(total >> 16, room);
+  }
+};
+
+// Runs of 32 keys, or 16 of 64 bits.
+template <class Bits>
+constexpr int LONG_RUN_PACKETS = sizeof(Bits) < 4 ? 2 * sizeof(Bits) : 8;
+// Runs of 8 keys, or 16 of 8 bits, or 4 of 64.
+template <class Bits>
+constexpr int SHORT_RUN_PACKETS = sizeof(Bits) < 4 ? 1 : 2;

@@ -1,0 +1,76 @@
+//! Ranks in rows that fit in shared memory.
+
+use super::{Gpu, Launch, Schedule, rows};
+use crate::cuda::kernels::Kernel;
+use crate::cuda::params::common::*;
+use crate::problem::Rows;
+use bytemuck::Pod;
+
+/// More would leave an SM too few warps, and fewer would not repay a warp's share of the scans.
+const KEYS_PER_THREAD: u64 = 64;
+
+/// Groups that each hold a row's keys in shared memory.
+#[derive(Clone, Copy)]
+pub struct OnChip {
+    pub grouping: Grouping,
+    rows_per_block: u32,
+}
+
+impl OnChip {
+    pub fn new(rows: &Rows, gpu: &Gpu) -> Option<Self> {
+        let (keys, size) = (rows.n(), rows.dtype.size());
+        let key_bytes = (keys * size).next_multiple_of(16);
+        let fit = |threads: u64, rows_per_block: u64, side_by_side: bool| {
+            let scratch = u64::from(SCRATCH_HEADER_BYTES)
+                + threads / 32 * u64::from(SCRATCH_WARP_BYTES)
+                + (8 * threads).min(MOST_BINS.into()) * 4
+                + threads * u64::from(LIST_BYTES_PER_THREAD);
+            // Whole lines suit asynchronous copies. An odd number of packets puts side-by-side rows in different banks.
+            let bytes = (key_bytes + scratch).next_multiple_of(128) + if side_by_side { 16 } else { 0 };
+            let fits = bytes * rows_per_block <= gpu.shared_bytes.into() && keys <= threads * KEYS_PER_THREAD;
+            let grouping = Grouping {
+                threads: threads as u32,
+                bytes: bytes as u32,
+                key_bytes: key_bytes as u32,
+                side_by_side: if side_by_side { LOADED_BY_BLOCK } else { 0 },
+            };
+            fits.then_some(Self { grouping, rows_per_block: rows_per_block as u32 })
+        };
+        let across = rows::lie_side_by_side(rows);
+        // A warp for each row is faster, as long as it can hold one.
+        let by_cluster = across && gpu.clusters && keys > 32 * KEYS_PER_THREAD;
+        if across && !by_cluster {
+            // Enough rows to use whole sectors, if they fit.
+            let together = [32, 16, 8, 4].into_iter().filter(|count| count * size <= 32);
+            if let Some(found) = together.into_iter().find_map(|count| fit(32, count, true)) {
+                return Some(found);
+            }
+        }
+        // Many keys to a thread repay its share of the barriers and scans. With too few rows to fill the GPU,
+        // more threads shorten the wait instead.
+        let needed = keys.div_ceil(KEYS_PER_THREAD).next_power_of_two();
+        let to_fill = (u64::from(gpu.sms) * 1024 / rows.count()).min(keys / 12).max(1);
+        let threads = needed.max(1 << to_fill.ilog2()).clamp(32, 1024);
+        let mut fewer =
+            std::iter::successors(Some(threads), |threads| (*threads > 32).then_some(threads / 2));
+        let mut chip = fewer.find_map(|threads| {
+            if threads == 32 && !by_cluster { fit(32, 4, false) } else { None }
+                .or_else(|| fit(threads, 1, false))
+        })?;
+        if by_cluster {
+            chip.grouping.side_by_side = LOADED_BY_CLUSTER;
+        }
+        Some(chip)
+    }
+
+    pub fn launch(&self, kernel: Kernel, rows: &Rows, parameters: &impl Pod) -> Launch {
+        let Self { grouping, rows_per_block } = *self;
+        let (together, schedule) = match grouping.side_by_side {
+            LOADED_BY_CLUSTER => (MOST_CLUSTER_BLOCKS, Schedule::Cluster(MOST_CLUSTER_BLOCKS)),
+            _ => (1, Schedule::Plain),
+        };
+        let blocks = rows.count().div_ceil(rows_per_block.into()).next_multiple_of(together.into());
+        let launch = Launch::new(kernel, blocks, grouping.threads * rows_per_block, parameters);
+        Launch { schedule, ..launch.shared(grouping.bytes * rows_per_block) }
+    }
+}

@@ -1,0 +1,203 @@
+//! A block for each row, which it holds whole, or reaches through levels of its chunks' best keys.
+
+use crate::cuda::kernels;
+use crate::cuda::params::common::*;
+use crate::cuda::params::topk::*;
+use crate::cuda::plan::{Arena, Gpu, Launch, rows};
+use crate::problem::{DType, TopK};
+use bytemuck::Zeroable;
+
+/// Past this many keys, another level costs less than the time that one block would spend on them.
+const LONGEST_TOP: u64 = 16_384;
+/// The kernels have registers for so many threads on an SM.
+const SM_THREADS: u64 = 1024;
+
+/// What each thread holds.
+#[derive(Clone, Copy)]
+pub struct Run {
+    name: &'static str,
+    pub packets: u64,
+    pub keys: u64,
+    pub bins: u64,
+}
+
+impl Run {
+    fn new(name: &'static str, dtype: DType, packets: u64, bins: u32) -> Self {
+        Self { name, packets, keys: packets * 16 / dtype.size(), bins: bins.into() }
+    }
+
+    pub fn long(dtype: DType) -> Self {
+        Self::new("long_", dtype, (2 * dtype.size()).min(8), LONG_RUN_BINS)
+    }
+
+    fn short(dtype: DType) -> Self {
+        Self::new("short_", dtype, if dtype.size() < 4 { 1 } else { 2 }, SHORT_RUN_BINS)
+    }
+
+    fn threads(&self, keys: u64) -> u64 {
+        keys.div_ceil(self.keys).next_power_of_two().max(32)
+    }
+
+    pub fn panel_bytes(&self, threads: u64) -> u64 {
+        threads * self.bins * 4
+            + u64::from(SCRATCH_HEADER_BYTES)
+            + threads / 32 * u64::from(SCRATCH_WARP_BYTES)
+    }
+}
+
+pub struct Choose {
+    run: Run,
+    grouping: Grouping,
+    rows_per_block: u64,
+    /// The number of levels, and the length of their chunks as a logarithm.
+    depth: u32,
+    log_chunk: u32,
+}
+
+impl Choose {
+    pub fn whole(problem: &TopK, gpu: &Gpu) -> Option<Self> {
+        Self::holding(problem, gpu, problem.rows.n(), 0, 0)
+    }
+
+    pub fn chunked(problem: &TopK, gpu: &Gpu) -> Option<Self> {
+        let (n, k, size) = (problem.rows.n(), problem.k, problem.rows.dtype.size());
+        let longest = (u64::from(LONGEST_CHUNK_PACKETS) * 16 / size).ilog2();
+        (1..=MOST_LEVELS as u32).find_map(|depth| {
+            // Shorter chunks' keys would outgrow the workspace. Chunks are whole packets, and numbered in 32 bits.
+            let shortest = if depth == 1 && k > 2048 { 8 } else { 16 };
+            let shortest = shortest.max(16 / size).max(n >> 31).next_power_of_two().ilog2();
+            // The top level and each level's k chunks are then about as long as each other. A tie goes to shorter ones.
+            let ideal = ((n as f64 / k as f64).log2() / f64::from(depth + 1) - 0.01).round() as u32;
+            (shortest..=ideal.max(shortest).min(longest)).rev().find_map(|log_chunk| {
+                let (top, gathered) = ((0..depth).fold(n, |n, _| n.div_ceil(1 << log_chunk)), k << log_chunk);
+                Self::holding(problem, gpu, top.max(gathered), depth, log_chunk)
+                    .filter(|_| top <= LONGEST_TOP.max(gathered))
+            })
+        })
+    }
+
+    /// Whether the keys fit does not depend on the number of SMs.
+    fn holding(problem: &TopK, gpu: &Gpu, keys: u64, depth: u32, log_chunk: u32) -> Option<Self> {
+        let (rows, dtype, sms) = (problem.rows.count(), problem.rows.dtype, u64::from(gpu.sms));
+        // The chosen positions, room to sort them, and two lists of chunks.
+        let position_lists = if depth > 0 || problem.sorted { 2 } else { 1 };
+        let list_bytes = problem.k * (2 * position_lists + if depth > 0 { 8 } else { 0 });
+        let side_by_side = depth == 0 && rows::lie_side_by_side(&problem.rows);
+        let fit = |run: Run| {
+            let (threads, key_bytes) = (run.threads(keys), (keys * dtype.size()).next_multiple_of(128));
+            // Whole lines suit asynchronous copies. An odd number of packets puts side-by-side rows in different banks.
+            let bytes = (key_bytes + run.panel_bytes(threads) + list_bytes).next_multiple_of(128)
+                + if side_by_side { 16 } else { 0 };
+            let wanted = if side_by_side {
+                // Enough rows to use whole sectors. A block has barriers for 15 groups of several warps.
+                (32 / dtype.size()).min(if threads > 32 { 8 } else { 32 }).min(rows.next_power_of_two())
+            } else {
+                1
+            };
+            let room = (SM_THREADS / threads).min(u64::from(gpu.shared_bytes) / bytes);
+            let grouping = Grouping {
+                threads: threads as u32,
+                bytes: bytes as u32,
+                key_bytes: key_bytes as u32,
+                side_by_side: if side_by_side { LOADED_BY_BLOCK } else { 0 },
+            };
+            Some(Self {
+                run,
+                grouping,
+                rows_per_block: 1 << wanted.min(room).checked_ilog2()?,
+                depth,
+                log_chunk,
+            })
+        };
+        // Long runs repay a thread's share of the barriers and scans. With too few rows to fill the GPU, more
+        // threads shorten the wait instead.
+        let (long, short) = (fit(Run::long(dtype))?, Run::short(dtype));
+        let threads = short.threads(keys);
+        let has_room = threads <= 512 && rows <= sms * SM_THREADS / threads;
+        Some(if !side_by_side && (threads == 32 || has_room) { fit(short).unwrap_or(long) } else { long })
+    }
+
+    pub fn levels(&self, problem: &TopK, arena: &mut Arena) -> [Level; MOST_LEVELS] {
+        let mut levels = [Level::zeroed(); MOST_LEVELS];
+        for depth in 1..=self.depth {
+            let pitch = (self.length(problem, depth) * problem.rows.dtype.size()).next_multiple_of(16);
+            let address = arena.take(problem.rows.count() * pitch);
+            levels[depth as usize - 1] = Level { address, pitch, log_chunk: self.log_chunk.into() };
+        }
+        levels
+    }
+
+    fn length(&self, problem: &TopK, depth: u32) -> u64 {
+        (0..depth).fold(problem.rows.n(), |n, _| n.div_ceil(1 << self.log_chunk))
+    }
+
+    pub fn launches(
+        &self,
+        problem: &TopK,
+        gpu: &Gpu,
+        input: Input,
+        results: Results,
+        arena: &mut Arena,
+    ) -> Vec<Launch> {
+        let Self { run, grouping, rows_per_block, depth, .. } = *self;
+        let (threads, row_bytes) = (u64::from(grouping.threads), input.n * problem.rows.dtype.size());
+        let at_once =
+            u64::from(gpu.sms) * (SM_THREADS / threads).min((gpu.shared_bytes / grouping.bytes).into());
+        let mut p = ChooseParams {
+            input,
+            results,
+            levels: self.levels(problem, arena),
+            depth,
+            cached: (input.rows * row_bytes <= gpu.l2_bytes * 3 / 4).into(),
+            grouping,
+            // A block that starts soon then finds its row in L2.
+            rows_ahead: if depth == 0 && input.contiguous != 0 && row_bytes >= 1 << 14 {
+                at_once / 2
+            } else {
+                0
+            },
+        };
+        // A group can work out its own chunks' keys, so that its choosing overlaps the others' reading. That pays
+        // for many short rows, and for very long ones that keep the GPU full to the end.
+        let many_short = row_bytes <= 1 << 18 && input.rows >= at_once;
+        let even_long = row_bytes >= 1 << 22 && (input.rows - 1) % at_once >= at_once * 3 / 4;
+        let mut launches = Vec::new();
+        if depth == 1 && input.contiguous != 0 && (many_short || even_long) {
+            p.levels[0].address = 0;
+        } else {
+            launches.extend((1..=depth).map(|depth| self.write_level(problem, &p, depth)));
+        }
+        let module = if depth == 0 { &kernels::TOPK_WHOLE } else { &kernels::TOPK_DESCEND };
+        let variant = if grouping.side_by_side != 0 { "across_" } else { run.name };
+        let kernel = module.variant(&[variant, rows::width(problem.rows.dtype)]);
+        // A GPU starts blocks more slowly than it gets through the shortest rows, so each of those takes several.
+        let most_blocks = if threads * run.keys <= 256 { 4 * at_once } else { u64::MAX };
+        let launch = Launch::new(
+            kernel,
+            input.rows.div_ceil(rows_per_block).min(most_blocks),
+            (threads * rows_per_block) as u32,
+            &p,
+        );
+        launches.push(launch.shared(grouping.bytes * rows_per_block as u32));
+        launches
+    }
+
+    fn write_level(&self, problem: &TopK, choose: &ChooseParams, depth: u32) -> Launch {
+        let ChooseParams { input, levels, .. } = *choose;
+        let (variant, spans, blocks) = if depth == 1 && rows::lie_side_by_side(&problem.rows) {
+            ("across_", input.rows, (input.rows * self.length(problem, 1)).div_ceil(STREAM_THREADS.into()))
+        } else {
+            let span_bytes = u64::from(TILE_PACKETS * 16 * STREAM_THREADS / 32);
+            let spans = (self.length(problem, depth - 1) * problem.rows.dtype.size()).div_ceil(span_bytes);
+            ("along_", spans, input.rows * spans)
+        };
+        let kernel = kernels::TOPK_CHUNKS.variant(&[variant, rows::width(problem.rows.dtype)]);
+        let cached = choose.cached | u32::from(depth > 1);
+        Launch::new(
+            kernel,
+            blocks,
+            STREAM_THREADS,
+            &ChunkParams { input, levels, depth, cached, spans: spans.into() },
+        )
+    }
+}

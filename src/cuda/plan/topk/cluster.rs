@@ -1,0 +1,60 @@
+//! A cluster of blocks for each row.
+
+use super::choose::Run;
+use super::sort::Sort;
+use crate::cuda::kernels;
+use crate::cuda::params::common::{Input, MOST_CLUSTER_BLOCKS};
+use crate::cuda::params::topk::*;
+use crate::cuda::plan::{Arena, Gpu, Launch, MAX_BLOCKS, Schedule, rows};
+use crate::problem::TopK;
+
+const MOST_BLOCKS: u64 = MOST_CLUSTER_BLOCKS as u64;
+
+pub struct Cluster {
+    blocks: u64,
+    threads: u64,
+    stretch: u64,
+    shared_bytes: u64,
+}
+
+impl Cluster {
+    pub fn new(problem: &TopK, gpu: &Gpu) -> Option<Self> {
+        let (rows, n, run) = (problem.rows.count(), problem.rows.n(), Run::long(problem.rows.dtype));
+        if !gpu.clusters || rows > MAX_BLOCKS / MOST_BLOCKS || rows::lie_side_by_side(&problem.rows) {
+            return None;
+        }
+        // A few rows spread over as many SMs as they can. For more, two blocks to an SM do the most work.
+        let threads =
+            n.div_ceil(MOST_BLOCKS * run.keys).next_power_of_two().max(if rows <= 16 { 256 } else { 512 });
+
+        let blocks = n.div_ceil(threads * run.keys);
+        let stretch = n.div_ceil(blocks).next_multiple_of(128);
+        // After the panel: two rounds' sheets, and the chosen positions.
+        let lists = 2 * (u64::from(SHEET_BYTES) + 2 * threads * run.bins + problem.k.min(stretch));
+        let shared_bytes = threads * run.packets * 16 + run.panel_bytes(threads) + lists;
+        (threads <= 1024 && shared_bytes <= gpu.shared_bytes.into()).then_some(Self {
+            blocks,
+            threads,
+            stretch,
+            shared_bytes,
+        })
+    }
+
+    pub fn launches(&self, problem: &TopK, input: Input, results: Results, arena: &mut Arena) -> Vec<Launch> {
+        let sort = Sort::new(problem, arena);
+        let p = ClusterParams {
+            input,
+            results,
+            entries: sort.unsorted(),
+            blocks: self.blocks.into(),
+            stretch: self.stretch as u32,
+            unused: 0,
+        };
+        let kernel = kernels::TOPK_CLUSTER.variant(&[rows::width(problem.rows.dtype)]);
+        let launch = Launch::new(kernel, input.rows * self.blocks, self.threads as u32, &p)
+            .shared(self.shared_bytes as u32);
+        let mut launches = vec![Launch { schedule: Schedule::Cluster(self.blocks as u32), ..launch }];
+        sort.append(problem, input, results, &mut launches);
+        launches
+    }
+}

@@ -1,0 +1,69 @@
+//! A lane for each of very many short rows.
+
+use crate::cuda::kernels;
+use crate::cuda::params::common::Input;
+use crate::cuda::params::topk::*;
+use crate::cuda::plan::{Gpu, Launch, rows};
+use crate::problem::TopK;
+
+const WARPS: u64 = TOURNAMENT_THREADS as u64 / 32;
+/// Four blocks then fit an SM of the largest kind.
+const BLOCK_BYTES: u64 = 48 << 10;
+
+pub struct Tournament {
+    levels: u32,
+    starts: [u32; 12],
+    pitch: u64,
+    log_rows: u32,
+}
+
+impl Tournament {
+    /// For rows of more than a packet. None if a block for each row would be faster.
+    pub fn new(problem: &TopK, gpu: &Gpu) -> Option<Self> {
+        let (n, k, size) = (problem.rows.n(), problem.k, problem.rows.dtype.size());
+        if n > LONGEST_TOURNAMENT.into() {
+            return None;
+        }
+        let packets = |keys: u64| (keys * size).div_ceil(16);
+        let tree = std::iter::successors(Some(packets(n)), |&below| (below > 1).then(|| packets(below)));
+        let levels = tree.clone().count() as u64;
+        let (mut starts, mut end) = ([0; 12], 0);
+        for (start, length) in starts.iter_mut().zip(tree.chain([packets(k), k.div_ceil(8)])) {
+            *start = end as u32;
+            end += length;
+        }
+        // An odd pitch keeps the rows in different banks.
+        let pitch = end | 1;
+        let log_rows = (BLOCK_BYTES / (WARPS * pitch * 16)).min(32).checked_ilog2()?;
+
+        // An SM's cycles for each row, and the wait for the first, fitted on an H200.
+        let steps = k * levels;
+        let own = (((steps * (7 + 20 / size)) >> log_rows) + k + packets(n), 230 * steps);
+        let sorting = if problem.sorted { (k * k / 30).min(2 * k) } else { 0 };
+        let other = (if n <= 256 { 190 } else { 290 } + sorting, 3000);
+        let cycles = |(each, wait): (u64, u64)| problem.rows.count().div_ceil(gpu.sms.into()) * each + wait;
+        (cycles(own) < cycles(other)).then_some(Self { levels: levels as u32, starts, pitch, log_rows })
+    }
+
+    pub fn launch(&self, problem: &TopK, input: Input, results: Results) -> Launch {
+        let row_bytes = input.n * problem.rows.dtype.size();
+        let offsets =
+            input.kept.strides.iter().fold(input.address | row_bytes, |all, &stride| all | stride as u64);
+        let in_packets = input.contiguous != 0 && offsets.is_multiple_of(16);
+        let p = TournamentParams {
+            input,
+            results,
+            pieces: if in_packets { row_bytes / 16 } else { input.n } as u32,
+            in_packets: in_packets.into(),
+            side_by_side: rows::lie_side_by_side(&problem.rows).into(),
+            log_rows: self.log_rows,
+            pitch: self.pitch as u32,
+            levels: self.levels,
+            starts: self.starts,
+        };
+        let (kernel, rows) =
+            (kernels::TOPK_TOURNAMENT.variant(&[rows::width(problem.rows.dtype)]), WARPS << self.log_rows);
+        Launch::new(kernel, input.rows.div_ceil(rows), TOURNAMENT_THREADS, &p)
+            .shared((rows * self.pitch * 16) as u32)
+    }
+}
