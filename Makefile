@@ -4,6 +4,8 @@
 # make bench      the GPU benchmark: figures, charts and a table in build/bench
 # make wheel      a wheel in dist/
 # make test-gpu   the GPU tests, on that wheel, with the machine's own Python: no cargo, no network
+# make sanitize   likewise: compute-sanitizer's four tools, on cases that launch every kernel
+# make stress     likewise: the portable plans, PTX alone, 20,000 random cases and a soak of 100,000 calls
 #
 # It needs Rust, a C++ compiler and Python, and fetches the rest from PyPI into .venv.
 
@@ -16,7 +18,7 @@ PIP := "$(VENV)/bin/python" -m pip --disable-pip-version-check
 export FERROSTAT_KERNEL_DIR ?= $(CURDIR)/build/kernels
 export CARGO_TARGET_DIR ?= $(CURDIR)/target
 
-ifeq ($(filter test-gpu,$(MAKECMDGOALS)),)
+ifeq ($(filter test-gpu sanitize stress,$(MAKECMDGOALS)),)
 export PATH := $(VENV)/bin:$(PATH)
 ifeq ($(CUDACXX)$(filter none,$(FERROSTAT_CUDA_ARCHS)),)
 NVCC := .venv/cuda
@@ -28,7 +30,7 @@ GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),.venv/has-gpu)
 C_SOURCES = $(filter-out %/ferrostat.h,$(shell find bench c_tests examples include kernels tests \
 	-regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)' -not -path '*/build/*'))
 
-.PHONY: demo test lint bench wheel install test-gpu freeze clean
+.PHONY: demo test lint bench wheel install unpack test-gpu sanitize stress freeze clean
 .NOTPARALLEL:
 
 demo: install $(GPU)
@@ -62,11 +64,29 @@ install: wheel
 	@$(PIP) install --quiet --no-deps --force-reinstall dist/ferrostat-*.whl
 
 WHEEL ?= dist/ferrostat-*.whl
-test-gpu:
+GPU_PYTEST = env PYTHONPATH="$(CURDIR)/build/site" FERROSTAT_REQUIRE_GPU=1 $(PYTHON) -m pytest -m gpu $(PYTEST_FLAGS)
+PARALLEL := -n 8 --dist loadgroup
+SANITIZERS ?= memcheck racecheck initcheck synccheck
+
+unpack:
 	rm -rf build/site
 	$(PYTHON) -m pip install --quiet --no-deps --no-index --target build/site $(WHEEL)
-	PYTHONPATH="$(CURDIR)/build/site" FERROSTAT_REQUIRE_GPU=1 \
-		$(PYTHON) -m pytest -m gpu -n 8 --dist loadgroup $(PYTEST_FLAGS)
+
+test-gpu: unpack
+	$(GPU_PYTEST) $(PARALLEL)
+
+sanitize: unpack
+	set -e; for tool in $(SANITIZERS); do \
+		compute-sanitizer --tool $$tool --target-processes all --error-exitcode 1 \
+			$(GPU_PYTEST) tests/conformance/test_every_kernel.py; \
+	done
+
+# PyTorch's own kernels have no PTX, so that run takes the conformance suite alone.
+stress: unpack
+	FERROSTAT_PORTABLE=1 $(GPU_PYTEST) $(PARALLEL)
+	CUDA_FORCE_PTX_JIT=1 $(GPU_PYTEST) $(PARALLEL) tests/conformance
+	FERROSTAT_RANDOM_CASES=20000 $(GPU_PYTEST) $(PARALLEL) tests/conformance/test_random.py
+	FERROSTAT_SOAK_CALLS=100000 $(GPU_PYTEST) tests/conformance/test_soak.py
 
 # For a release: records the header's additions, which then cannot be taken back.
 freeze:

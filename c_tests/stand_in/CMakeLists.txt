@@ -31,6 +31,7 @@ add_scenarios(
   failed_launch
   unknown_code
   refused_cooperative_launch
+  refused_cluster
   wrong_memory
   contexts
   preload)

@@ -145,6 +145,24 @@ static void refused_cooperative_launch(void) {
   check_portable_plan_ran();
 }
 
+static void refused_cluster(void) {
+  need_kernels();
+  const int64_t length = 131072;
+  const ferrostat_topk_desc topk = {.struct_size = sizeof topk,
+                                    .flags = FERROSTAT_TOPK_UNSORTED,
+                                    .memory = FERROSTAT_MEMORY_CUDA,
+                                    .dtype = FERROSTAT_F32,
+                                    .ndim = 1,
+                                    .shape = &length,
+                                    .k = 2048};
+  size_t bytes;
+  CHECK_OK(ferrostat_topk_workspace(&topk, &bytes));
+  driver->cooperative_result = 912;
+  CHECK_OK(ferrostat_topk(&topk, MEMORY(DEVICE_0, 0), MEMORY(DEVICE_0, 1), NULL, MEMORY(DEVICE_0, 2), bytes,
+                          STREAM(0)));
+  CHECK(driver->refusals == 1 && driver->launch_count > 1);
+}
+
 static void wrong_memory(void) {
   void *input = MEMORY(DEVICE_0, 0), *output = MEMORY(DEVICE_0, 1), *workspace = MEMORY(DEVICE_0, 2);
   void *on_host = MEMORY(HOST, 3), *elsewhere = MEMORY(DEVICE_1, 3);
@@ -227,6 +245,7 @@ int main(int argc, char** argv) {
   SCENARIO(failed_launch);
   SCENARIO(unknown_code);
   SCENARIO(refused_cooperative_launch);
+  SCENARIO(refused_cluster);
   SCENARIO(wrong_memory);
   SCENARIO(contexts);
   SCENARIO(preload);

@@ -21,7 +21,7 @@ typedef struct {
   // The entry point of this name returns `failure`.
   const char* failing;
   int failure;
-  // What a cooperative launch returns.
+  // What a cooperative launch returns, or one of clusters.
   int cooperative_result;
   // The context stack. The top is at `depth`.
   void* contexts[8];
