@@ -18,8 +18,9 @@ pub const FERROSTAT_BATCHNORM_CUMULATIVE: u32 = 0x40000;
 
 /// output = (input - mean) / sqrt(variance + eps) * weight + bias [+ residual], for each of C channels.
 /// One descriptor serves the forward call, the backward call and their stages; each ignores what it does
-/// not use. Tensors have the input's shape and type, and their own strides. Results repeat bit for bit
-/// on one kind of GPU, for one descriptor and alignment.
+/// not use. Tensors have the input's shape and type, and their own strides, which if null are
+/// row-major whatever the input's are. Results repeat bit for bit on one kind of GPU, for one
+/// descriptor and alignment.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ferrostat_batchnorm_desc {
@@ -35,7 +36,7 @@ pub struct ferrostat_batchnorm_desc {
     pub shape: *const i64,
     /// The input's.
     pub strides: *const i64,
-    /// The channels' axis. A negative axis counts from the end.
+    /// The channels' axis. A negative axis counts from the end. There are at most 2^30 channels.
     pub axis: i32,
     /// The most multiprocessors to occupy, so that other streams can run beside the call, or 0 for all.
     pub max_sms: i32,
@@ -66,14 +67,15 @@ pub struct ferrostat_batchnorm_desc {
     pub mask_strides: *const i64,
     /// Optional with FERROSTAT_BATCHNORM_RELU: ferrostat_batchnorm_relu_bits_size bytes that the forward
     /// call writes and the backward call reads, both with the same input strides. The layout is private,
-    /// so do not store them. A backward call with a `residual` or `grad_residual` needs them.
+    /// so do not store them. After a forward call with a `residual`, the backward call needs them, even if
+    /// it writes no `grad_residual`: without them it takes the residual for 0.
     pub relu_bits: *mut c_void,
     pub grad_output_strides: *const i64,
     pub grad_input_strides: *const i64,
     /// Optional: where the backward call writes the residual's gradient.
     pub grad_residual: *mut c_void,
     pub grad_residual_strides: *const i64,
-    /// How many records ferrostat_batchnorm_merge and ferrostat_batchnorm_backward_apply read.
+    /// How many records ferrostat_batchnorm_merge and ferrostat_batchnorm_backward_apply read: 1 to 2^24.
     pub ranks: i64,
 }
 
@@ -87,7 +89,7 @@ pub unsafe extern "C" fn ferrostat_batchnorm_workspace(
     unsafe { call::query(bytes, || check::check_shape(desc).map(check::Checked::into_call)) }
 }
 
-/// The size of `relu_bits`: a sixteenth of the input's.
+/// The bytes that `relu_bits` needs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferrostat_batchnorm_relu_bits_size(
     desc: *const ferrostat_batchnorm_desc,
@@ -118,8 +120,9 @@ pub unsafe extern "C" fn ferrostat_batchnorm_forward(
     unsafe { call::run(workspace, workspace_bytes, stream, || check(desc, Stage::Forward, pointers)) }
 }
 
-/// Writes the gradients of a forward call, given its flags, weight, bias, mask and `saved`. Any of the three
-/// may be null. `grad_input` may be `grad_output` if it has the same strides.
+/// Writes the gradients of a forward call, given its flags, weight, bias, mask, `relu_bits` and `saved`.
+/// `grad_input`, `grad_weight` and `grad_bias` may each be null. `grad_input` may be `grad_output` if it has
+/// the same strides.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferrostat_batchnorm_backward(
     desc: *const ferrostat_batchnorm_desc,

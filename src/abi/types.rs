@@ -32,7 +32,8 @@ pub const FERROSTAT_U64: ferrostat_dtype = 12;
 pub const FERROSTAT_PORTABLE: u32 = 0x1;
 /// Flag for top-k, median and k-th value: indices are int32_t, not int64_t.
 pub const FERROSTAT_INDICES_I32: u32 = 0x2;
-/// Flag for median and quantile: NaNs take no part. Without it, one NaN makes the result NaN.
+/// Flag for median and quantile: NaNs take no part, and a row of only NaNs gives NaN. Without it, one NaN
+/// makes the result NaN.
 pub const FERROSTAT_SKIP_NAN: u32 = 0x4;
 
 pub(super) fn dtype(name: &str, code: ferrostat_dtype) -> Result<DType> {
