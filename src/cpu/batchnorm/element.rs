@@ -25,6 +25,12 @@ impl Real for f32 {
 
     #[inline(always)]
     fn widen<S: Simd>(vector: f32x8<S>) -> f64x8<S> {
+        // Converting the halves apart would take three instructions.
+        #[cfg(target_arch = "x86_64")]
+        if vector.simd.level().as_avx512().is_some() {
+            // SAFETY: the level has the instruction.
+            return unsafe { std::arch::x86_64::_mm512_cvtps_pd(vector.into()) }.simd_into(vector.simd);
+        }
         let (low, high) = vector.widen();
         low.combine(high)
     }

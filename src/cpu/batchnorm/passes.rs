@@ -81,8 +81,9 @@ pub unsafe fn run<T: Element>(
     if !summing {
         // The outputs.
         sweep.tensors[2..].iter().try_for_each(|view| view.populate::<T>(cpu))?;
+        // From the end, which the caches still hold from the sums.
         // SAFETY: passed on from the caller. Tiles do not overlap.
-        cpu.each(tiling.tiles(), &mut Scratch::default(), |scratch, tile| unsafe {
+        cpu.each(tiling.tiles().rev(), &mut Scratch::default(), |scratch, tile| unsafe {
             sweep.tile(scratch, &tile)
         })?;
         return Ok(totals);

@@ -21,7 +21,7 @@ const FEW_ROWS: usize = 16;
 /// Each column of a tile costs as much as some tens of elements. So a wide tile is as deep as one of this width.
 const CHEAP_COLUMNS: usize = 256;
 /// The most elements in a block, so that any copies of it stay in the L2 cache.
-const BLOCK: usize = 8 * WIDEST;
+const BLOCK: usize = 16 * WIDEST;
 
 pub struct Tiling {
     elements: usize,
@@ -75,7 +75,7 @@ impl Tiling {
         Self { elements, inner, pitch, strip, band: band.next_multiple_of(DEPTH), folded }
     }
 
-    pub fn tiles(&self) -> impl ExactSizeIterator<Item = Tile> + Send {
+    pub fn tiles(&self) -> impl ExactSizeIterator<Item = Tile> + DoubleEndedIterator + Send {
         // No strip crosses the end of a stretch.
         let stretch = if self.folded { self.inner } else { self.pitch.min(self.elements) };
         let (rows, per_stretch) = (self.elements.div_ceil(self.pitch), stretch.div_ceil(self.strip));
