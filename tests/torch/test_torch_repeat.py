@@ -69,6 +69,58 @@ def test_a_repeated_call_gives_the_same_without_planning(
     assert_same([second, step(tensors, training=training, activation=activation)], [first, first])
 
 
+LAYOUTS = {
+    "dense": lambda tensor: tensor,
+    "channels last": lambda tensor: tensor.mT.contiguous().mT,
+    "batch last": lambda tensor: tensor.movedim(0, -1).contiguous().movedim(-1, 0),
+}
+
+
+def first_rows(tensors: list[Any], rows: int) -> list[Any]:
+    x, *vectors, gradient = tensors
+    return [x.detach()[:rows].requires_grad_(), *vectors, gradient[:rows]]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("before", "rows"), [(6, 3), (3, 6), (2, 5), (6, 1), (1, 6), (6, 0), (0, 6)])
+def test_the_batch_may_change_its_size(device: str, layout: str, before: int, rows: int) -> None:
+    x, *vectors, gradient = operands(device)
+    tensors = [LAYOUTS[layout](x), *vectors, LAYOUTS[layout](gradient)]
+    expected = step(first_rows(tensors, rows))
+    _batchnorm_repeat._checked.cache_clear()
+    warmed(first_rows(tensors, before))
+    for _ in range(3):
+        results = step(first_rows(tensors, rows))
+        assert_same(results, expected)
+        assert [result.stride() for result in results] == [result.stride() for result in expected]
+
+
+def test_another_batch_size_needs_no_planning(device: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    tensors = operands(device)
+    expected = step(first_rows(tensors, 5))
+    _batchnorm_repeat._checked.cache_clear()
+    warmed(first_rows(tensors, 3))
+    monkeypatch.delattr(_batchnorm_kernels, "_plan")
+    assert_same(step(first_rows(tensors, 5)), expected)
+
+
+def test_one_row_is_still_refused_after_several(device: str) -> None:
+    x, *vectors, gradient = operands(device)
+    tensors = [x[..., 0], *vectors, gradient[..., 0]]
+    warmed(first_rows(tensors, 6))
+    with pytest.raises(ValueError, match="more than 1 value per channel"):
+        step(first_rows(tensors, 1))
+
+
+def test_a_hook_that_drops_rows_is_noticed(device: str) -> None:
+    tensors = operands(device)
+    warmed(tensors)
+    with saved_tensors_hooks(lambda saved: saved[:3] if saved.ndim == 3 else saved, lambda saved: saved):
+        output = ft.batch_norm(*tensors[:5], True)
+    with pytest.raises(RuntimeError, match="grad_output must be"):
+        output.backward(tensors[5])
+
+
 @pytest.mark.parametrize("momentum", [0.1, None])
 def test_a_module_keeps_counting(device: str, momentum: float | None) -> None:
     ours, stock = (kind.BatchNorm1d(4, momentum=momentum, device=device) for kind in (ft, torch.nn))

@@ -3,9 +3,12 @@
 Reading five tensors' shapes, types and devices in Python takes longer than the launch. So a call that has
 passed every check is remembered with one of PyTorch's tensor guards, which compares all that in C++, and a
 later call that satisfies the guard goes straight to the library. Any other takes the operators' way.
+
+The guard lets the batch's size vary, since a point cloud has another in every step.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +19,7 @@ from ferrostat import _abi
 from ferrostat.torch import _batchnorm_kernels as kernels
 from ferrostat.torch import _batchnorm_ops as ops
 from ferrostat.torch._batchnorm_kernels import MaybeTensor, Planned
-from ferrostat.torch._library import PLANS
+from ferrostat.torch._library import PLANS, Plan, Shape
 from ferrostat.torch._operator import autograd_function, is_intercepted, is_plain
 
 # Calls of one shape that differ in type, layout, device or the need for gradients.
@@ -43,19 +46,47 @@ class _Checked:
         return None
 
     def add(self, tensors: Sequence[Tensor], planned: Planned) -> None:
+        """The first two tensors may have the input's shape. The others are the same for any batch."""
+        shape, strides, _ = planned.result
+        sizes: list[list[int | None]] = [list(tensor.shape) for tensor in tensors]
+        # Otherwise the result's strides depend on the batch's size.
+        if strides[0] == math.prod(shape[1:]):
+            for size in sizes[:2]:
+                if len(size) > 1:
+                    size[0] = None
         # It holds each one's class, dispatch keys, type, device, shape, strides and `requires_grad`.
         guard = _C._dynamo.guards.TensorGuards(
-            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+            *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=None
         ).check
         # It never passes a tensor that is given twice.
         if not planned.strided and guard(*tensors):
             self._plans = ((guard, planned), *self._plans[: _VARIANTS - 1])
 
 
+def _family(shape: Shape) -> Shape:
+    """What the shapes share that pass the same checks. An empty batch and one sample have rules of their own."""
+    extents = tuple(shape)
+    return (2, *extents[1:]) if extents and extents[0] > 2 else extents
+
+
 # One for each direction.
 @functools.lru_cache(2 * PLANS)
 def _checked(*key: object) -> _Checked:
     return _Checked()
+
+
+@functools.lru_cache(PLANS)
+def _reshaped(plan: Plan, shape: Shape) -> Plan:
+    return plan.reshaped(shape)
+
+
+def _for_shape(planned: Planned, shape: Shape) -> tuple[Plan, Any]:
+    """The plan, and what to allocate the result with."""
+    result = planned.result
+    if shape[0] == result[0][0]:
+        return planned.plan, result
+    shape = tuple(shape)
+    return _reshaped(planned.plan, shape), (shape, result[1], result[2])
 
 
 def repeat(
@@ -77,7 +108,9 @@ def repeat(
     tensors: Any = (input, weight, bias, mean, variance)
     if counter is not None:
         tensors += (counter,)
-    checked = _checked(input.shape, len(tensors), grad_enabled, kernels.sm_cap, training, momentum, eps, relu)
+    checked = _checked(
+        _family(input.shape), len(tensors), grad_enabled, kernels.sm_cap, training, momentum, eps, relu
+    )
     planned = checked.find(tensors)
     if planned is None:
         return None
@@ -101,7 +134,7 @@ def remember(
     tensors: Any = (input, weight, bias, mean, variance, *(() if counter is None else (counter,)))
     if is_intercepted() or type(input) is not Tensor or not all(map(is_plain, tensors)):
         return
-    checked = _checked(input.shape, len(tensors), torch.is_grad_enabled(), kernels.sm_cap, *options)
+    checked = _checked(_family(input.shape), len(tensors), torch.is_grad_enabled(), kernels.sm_cap, *options)
     if checked.find(tensors) is None:
         planned = kernels.plan_forward(input, weight, bias, None, None, mean, variance, counter, *options)
         checked.add(tensors, planned)
@@ -109,7 +142,7 @@ def remember(
 
 def _forward(ctx: Any, input: Tensor, weight: Any, bias: Any, call: tuple[Any, ...]) -> Tensor:
     planned, mean, variance, counter, options = call
-    plan = planned.plan
+    plan, result = _for_shape(planned, input.shape)
     desc, empty = plan.descriptor(), plan.allocator()
     desc.weight = weight.data_ptr()
     desc.bias = bias.data_ptr()
@@ -117,14 +150,14 @@ def _forward(ctx: Any, input: Tensor, weight: Any, bias: Any, call: tuple[Any, .
     desc.running_var = variance.data_ptr()
     if counter is not None:
         desc.batches_tracked = counter.data_ptr()
-    output: Tensor = empty(*planned.result)
+    output: Tensor = empty(*result)
     saved_pointer = None
     if ctx is not None:
         saved = empty(*planned.saved)
         saved_pointer = saved.data_ptr()
         # As the operator does, so that its derivatives serve here too.
         ctx.save_for_backward(input, weight, bias, None, saved, None)
-        ctx.options, ctx.plan = options, plan
+        ctx.options, ctx.plan, ctx.rows = options, planned.plan, result[0][0]
     plan.run(_c.ferrostat_batchnorm_forward, desc, input.data_ptr(), output.data_ptr(), saved_pointer)
     return output
 
@@ -139,7 +172,8 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[MaybeTensor, ...]:
     tensors = (input, gradient, weight, bias, saved)
     checked = _checked(ctx.plan, kernels.sm_cap)
     planned = checked.find(tensors)
-    if planned is None:
+    shape = input.shape
+    if planned is None or shape[0] != ctx.rows:
         training, relu, _, _ = ctx.options
         grad_input, grad_weight, grad_bias, _, _ = ops.backward(
             input, gradient, weight, bias, None, saved, None, None, training, relu, [*needs, False]
@@ -147,11 +181,11 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[MaybeTensor, ...]:
         if all(map(is_plain, tensors)) and saved.is_contiguous():
             checked.add(tensors, kernels.plan_backward(input, gradient, weight, bias, None, training, relu))
         return grad_input, grad_weight, grad_bias, None
-    plan = planned.plan
+    plan, result = _for_shape(planned, shape)
     desc, empty = plan.descriptor(), plan.allocator()
     desc.weight = weight.data_ptr()
     desc.bias = bias.data_ptr()
-    grad_input = empty(*planned.result) if needs[0] else None
+    grad_input = empty(*result) if needs[0] else None
     grad_weight = empty(*planned.vector) if needs[1] else None
     grad_bias = empty(*planned.vector) if needs[2] else None
     plan.run(

@@ -94,8 +94,8 @@ class Plan:
             raise NotImplementedError(f"ferrostat runs on CPU and CUDA tensors, but the input is on {device}")
         self.device = device
         self._gpu = device.index if device.type == "cuda" else None
-        # It owns the arrays that its copies point to.
-        self._desc = desc_type(
+        self._query = query
+        desc = desc_type(
             struct_size=ctypes.sizeof(desc_type),
             memory=_abi.MEMORY_HOST if self._gpu is None else _abi.MEMORY_CUDA,
             dtype=DTYPES[dtype],
@@ -104,10 +104,24 @@ class Plan:
             strides=int64s(strides),
             **fields,
         )
-        self.descriptor: Callable[[], Any] = functools.partial(desc_type.from_buffer_copy, self._desc)
-        self._workspace_bytes = self.size(query)
+        self._adopt(desc)
+
+    def _adopt(self, desc: Any) -> None:
+        # It owns the arrays that its copies point to.
+        self._desc = desc
+        self.descriptor: Callable[[], Any] = functools.partial(type(desc).from_buffer_copy, desc)
+        self._workspace_bytes = self.size(self._query)
         # ctypes is slow to convert an int to a size_t.
         self._workspace_size_t = ctypes.c_size_t(self._workspace_bytes)
+
+    def reshaped(self, shape: Shape) -> "Plan":
+        """The same for other extents, with all strides as they are."""
+        plan, desc = Plan.__new__(Plan), self.descriptor()
+        plan.device, plan._gpu, plan._query = self.device, self._gpu, self._query
+        desc.shape = int64s(shape)
+        desc.owner_of_strides = self._desc
+        plan._adopt(desc)
+        return plan
 
     def size(self, query: Any) -> int:
         size = ctypes.c_size_t()
