@@ -1,6 +1,7 @@
 """Timing on the GPU, and the floor that every time is held against."""
 
 import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -97,6 +98,9 @@ def poison_free_memory() -> None:
         torch.full((size,), 0x7F, dtype=torch.uint8, device="cuda") for size in (1 << 30, *[1 << 19] * 32)
     ]
     del blocks
+    # For some tens of milliseconds after gigabytes are freed, the GPU's memory is slower.
+    torch.cuda.synchronize()
+    time.sleep(0.05)
 
 
 class BusyStream:

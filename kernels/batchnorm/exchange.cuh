@@ -13,11 +13,21 @@ class Exchange {
         parts(p.tiling.parts),
         slots(p.slots + u64{share.first_channel} * (parts + 1) * SLOT_BYTES) {}
 
-  // Blanks every slot. A grid barrier must follow before the first one is filled.
-  static DEVICE void clear(const NormParams& p) {
-    const u64 halves = u64{p.channels} * (p.tiling.parts + 1) * 2;
-    for (u64 i = blockIdx.x * NORM_THREADS + threadIdx.x; i < halves; i += gridDim.x * NORM_THREADS) {
-      store(p.slots + i * 16, BLANK, BLANK);
+  // Blanks the slots that a block will fill, in every `teams`-th slice from its first. A grid barrier must
+  // follow before any is read.
+  static DEVICE void clear(const NormParams& p, const Share& first) {
+    const u32 parts = p.tiling.parts, each = p.tiling.slice_channels.value;
+#pragma unroll 1
+    for (u32 i = threadIdx.x;; i += NORM_THREADS) {
+      const u32 c = i % p.tiling.slice_channels;
+      const u64 channel = u64{i / p.tiling.slice_channels} * p.teams.value * each + first.first_channel + c;
+      if (channel >= p.channels) return;
+      const auto blank = [&](u32 part) {
+        const u64 slot = p.slots + (channel * (parts + 1) + part) * SLOT_BYTES;
+        store(slot, BLANK, BLANK), store(slot + 16, BLANK, BLANK);
+      };
+      blank(first.part);
+      if (c % parts == first.part) blank(parts);
     }
   }
 

@@ -85,7 +85,7 @@ struct Lanes {
     for (int i = 0; i < LANES; i++) k[i].mean = sum[i] = squares[i] = 0;
     if constexpr (BACKWARD) {
       for (u32 c = threadIdx.x; c < share.channels; c += NORM_THREADS) {
-        const u32 channel = share.first_channel + c;
+        const u32 channel = share.unfolded(p, c).remainder;
         const Statistics statistics = Statistics::saved(p, channel);
         scratch.channels[c] =
             FUSED ? Channel::forward(Inputs(p, channel, false), statistics) : Channel{Real(statistics.mean)};
@@ -136,6 +136,20 @@ struct Lanes {
       squares[i] = fma(factor[i], centred, squares[i]);
     }
     if (!IS_RAGGED) counts[0] += item.valid == (1 << LANES) - 1 ? 1 : item.valid << 24;
+  }
+
+  // Now and then, moves each lane's shift to the mean so far. A long sum about a stray first value would
+  // cancel.
+  DEVICE void recentre_after(u32 group, u32 groups) {
+    if (BACKWARD || groups <= 4 || group % 16) return;
+#pragma unroll
+    for (int i = 0; i < LANES; i++) {
+      const Real count = counts[IS_RAGGED ? i : 0];
+      if (count == 0 || !isfinite(squares[i])) continue;
+      const Real shift = k[i].mean + sum[i] * __fdividef(1, count), apart = shift - k[i].mean;
+      const Real rest = fma(-count, apart, sum[i]);
+      k[i].mean = shift, squares[i] = fma(-apart, sum[i] + rest, squares[i]), sum[i] = rest;
+    }
   }
 
   // Adds up the block's sums, and calls emit(channel within the slice, total) once for each channel.

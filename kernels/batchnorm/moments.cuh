@@ -4,7 +4,7 @@
 #include "common/device.cuh"
 #include "params/batchnorm.h"
 
-// Forward: the sums of (x - shift) and of its square. The shift is one of the values, which bounds the
+// Forward: the sums of (x - shift) and of its square. The shift is among the values, which bounds the
 // cancellation and makes a constant channel exact. Backward: the shift is 0, and the sums are of the gradient
 // and of gradient * (x - mean).
 struct alignas(16) Moments {

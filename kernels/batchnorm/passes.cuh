@@ -17,7 +17,9 @@ struct Pass {
     for (int i = 0; i < ITEMS; i++) {
       const auto packet = share.packet<ITEMS, typename At::Index>(p, group, i);
       at[i] = At(p, share.slice, packet, has_work && packet < p.tiling.packets);
-      if constexpr (State::HAS_TAIL) at[i].keeps_stores = true;
+      // The last of the folded rows may be short.
+      if constexpr (State::HAS_TAIL)
+        at[i].keeps_stores = true, at[i].live &= at[i].offset < p.tiling.whole_packets;
       if constexpr (!At::IS_RAGGED) {
         if (at[i].live) items[i] = State::load(p, at[i], applying);
       }
@@ -51,13 +53,15 @@ struct Pass {
         for (int i = 0; i < ITEMS; i++) {
           if (at[i].live) state.accumulate(p, items[i], i == 0 || At::LANES == 1);
         }
+        state.recentre_after(group, p.tiling.groups);
       }
       state.merge_block(p, share, scratch, [&](u32 c, const Moments& total) {
-        const u32 channel = share.first_channel + c;
-        if (p.tiling.parts == 1) {
+        const u32 parts = p.tiling.parts, folds = p.tiling.folds;
+        const auto [fold, channel] = share.unfolded(p, c);
+        if (parts * folds == 1) {
           State::finish(p, channel, total, true);
         } else {
-          global<Moments>(p.slots)[u64{channel} * p.tiling.parts + share.part] = total;
+          global<Moments>(p.slots)[(channel * folds + fold) * parts + share.part] = total;
         }
       });
     });
@@ -87,7 +91,8 @@ struct Pass {
       // The first loads hide the wait for the coefficients.
       load(p, share, 0, has_work, true);
       for (u32 c = threadIdx.x; c < share.channels; c += NORM_THREADS) {
-        channels[c] = coefficients(p, share.first_channel + c, share.part == 0);
+        const auto [fold, channel] = share.unfolded(p, c);
+        channels[c] = coefficients(p, channel, share.part == 0 && fold == 0);
       }
       __syncthreads();
       State state;

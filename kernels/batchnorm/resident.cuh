@@ -142,6 +142,7 @@ class Resident {
           if (here.at[i].live) state.accumulate(p, items[i], i == 0);
         }
       }
+      state.recentre_after(group, groups);
     }
   }
 
@@ -221,9 +222,10 @@ class Resident {
       }
     };
     fill(0, 1);
-    if (exchanges) Exchange::clear(p), cleared = grid.barrier_arrive();
+    if (exchanges) Exchange::clear(p, work), cleared = grid.barrier_arrive();
     fill(1, ring);
     advance_counter(p);
+
 #pragma unroll 1
     while (work.channels) {
       const Work next(p, work.slice + teams, work.part);
@@ -232,12 +234,12 @@ class Resident {
 
       sum(work);
       if (next.channels) prefetch_next(next);
-      if (exchanges && work.slice < teams) grid.barrier_wait(std::move(cleared));
 
       // A block that is alone fills its slots before it reads them, so they need not start out blank.
       const Exchange exchange(p, work);
       state.merge_block(p, work, scratch, [&](u32 c, const Moments& sums) { exchange.offer(c, sums); });
-      __syncthreads();
+      // The wait passes while the offers travel.
+      exchanges&& work.slice < teams ? grid.barrier_wait(std::move(cleared)) : __syncthreads();
       exchange.collect([&](u32 c, const Moments& total) {
         scratch.channels[c] = State::finish(p, work.first_channel + c, total, c % parts == work.part);
       });

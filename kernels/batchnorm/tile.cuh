@@ -76,8 +76,17 @@ struct Share {
       : slice(slice),
         part(part),
         first_channel(slice * p.tiling.slice_channels.value),
-        channels(slice < p.tiling.slices ? lesser(p.tiling.slice_channels.value, p.channels - first_channel)
-                                         : 0) {}
+        channels(slice < p.tiling.slices
+                     ? lesser(p.tiling.slice_channels.value, p.channels * p.tiling.folds - first_channel)
+                     : 0) {}
+
+  // A channel of the slice as the fold that it is in, and the tensor's channel.
+  DEVICE Division unfolded(const NormParams& p, u32 c) const {
+    u32 fold = 0, channel = first_channel + c;
+#pragma unroll 1
+    for (; channel >= p.channels; channel -= p.channels) fold++;
+    return {fold, channel};
+  }
 
   // The index within the slice of this thread's packet `item` of a group of `ITEMS`.
   template <int ITEMS, class Index>
@@ -151,11 +160,11 @@ struct TailPlace : DensePlace<T> {
   using Dense = DensePlace<T>;
   using Value = typename Dense::Value;
 
-  DEVICE TailPlace(const NormParams& p) { this->offset = p.tiling.packets, this->live = true; }
+  DEVICE TailPlace(const NormParams& p) { this->offset = p.tiling.whole_packets, this->live = true; }
 
-  // Its owner is a thread whose lanes have the right channels.
   static DEVICE bool is_mine(const NormParams& p, const Share& share) {
-    return p.tiling.tail && share.part == 0 && threadIdx.x == u32(p.tiling.packets) % p.tiling.loaders;
+    return p.tiling.tail && share.part == 0 && share.slice == p.tiling.tail_slice &&
+           threadIdx.x == p.tiling.tail_thread;
   }
 
   DEVICE u32 valid(const NormParams& p) const { return (1 << p.tiling.tail) - 1; }

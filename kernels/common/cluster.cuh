@@ -11,6 +11,15 @@ DEVICE void cluster_arrive() {
 #endif
 }
 
+// This one shows the others only what this thread has written to its own block's shared memory, which is
+// far quicker.
+DEVICE void cluster_arrive_with_own_memory() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::
+                   : "memory");
+#endif
+}
+
 // This one does not show the others what this thread has written.
 DEVICE void cluster_arrive_unordered() {
 #if __CUDA_ARCH__ >= 900

@@ -112,6 +112,7 @@ DEVICE void follow_previous_launch() {
 #endif
 }
 
+DEVICE void prefetch_l1(u64 address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 DEVICE void prefetch_l2(u64 address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // The same for the whole packets among some bytes, where one instruction can ask for them all.

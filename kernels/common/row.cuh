@@ -49,6 +49,17 @@ struct Row {
   DEVICE u64 address_of(u64 i) const { return address + (layout ? offset_of(*layout, i) : i * sizeof(Bits)); }
   DEVICE Bits operator[](u64 i) const { return *global<const Bits>(address_of(i)); }
 
+  // Up to `length` values from `start`. The row has at most one dimension.
+  DEVICE Row stretch(u64 start, u32 length) const {
+    return {address + start * (layout ? layout->strides[0] : sizeof(Bits)),
+            u32(lesser<u64>(n - lesser(start, n), length)), layout};
+  }
+
+  // Asks L2 for a short row.
+  DEVICE void prefetch() const {
+    if (!layout) prefetch_l2(address, n * sizeof(Bits));
+  }
+
   // Loads the packets number(0), number(1) and so on, which must not fall. Lanes past the row's end are 0.
   template <int N, class Number>
   DEVICE void load(Number number, uint4 (&out)[N]) const {

@@ -1,24 +1,21 @@
 // Long rows, in one read. A team of blocks takes a row.
 //
-// 1. The team draws a sample, and each block picks the same two pivots that very likely bracket the wanted
-// rank.
+// 1. The team draws a sample, and each block picks the same two pivots that very likely bracket the rank.
 // 2. One sweep counts the values below the bracket. Those inside go into a histogram and onto their warp's
 //    list of candidates. Values equal to a pivot are only counted, so ties take no room.
 // 3. Further steps narrow the range by histograms of the candidates, until few enough remain to gather.
 //
-// A row short enough to stay in the team's shared memory skips the sample, and starts from the whole range.
-//
-// The sample affects only the time. If the bracket missed, or a warp's list overflowed, the later steps
-// sweep the row itself instead of the list. Every block takes the same decisions from the same totals.
+// The sample affects only the time. If the bracket missed, the team makes a second attempt with another
+// sample. If that misses too, or a warp's list overflowed, the later steps sweep the row itself instead of
+// the list. Every block takes the same decisions from the same totals.
 #pragma once
 
 #include <cooperative_groups.h>
 
-#include "common/marks.cuh"
 #include "select/onchip.cuh"
 #include "select/pivots.cuh"
 #include "select/search.cuh"
-#include "select/sweep.cuh"
+#include "select/survivors.cuh"
 
 template <class Bits, int TARGETS>
 class Bracket {
@@ -37,7 +34,8 @@ class Bracket {
     Search searches[TARGETS];
     u64 list_starts[16];
     u32 list_lengths[16];
-    u32 step;
+    // An attempt starts at the step of its own number.
+    u32 step, attempt;
     bool finished;
   };
   static_assert(sizeof(Progress) <= PROGRESS_BYTES);
@@ -55,7 +53,7 @@ class Bracket {
   Shared& shared;
   const Team<TARGETS * BINS> team;
   const u32 targets = TARGETS == 1 ? 1 : p.targets.count;
-  const bool holds_row = TARGETS == 1 && p.holds_row, is_sifted = TARGETS == 1 && p.sifted;
+  const bool is_sifted = TARGETS == 1 && p.sifted, keeps_survivors = TARGETS == 1 && p.survivors.room;
   const u32 warps = blockDim.x / 32, first_tile = team.part * warps + warp_id(), tile_step = p.parts * warps;
   u64 list_start = u64{blockIdx.x * warps + warp_id()} * p.list_capacity;
   Row<Bits> row;
@@ -74,63 +72,54 @@ class Bracket {
 
   // Each block of a team draws a share of the sample, and leaves it where the gathered keys will go.
   DEVICE void draw_share() const {
-    for (u32 i = threadIdx.x * p.parts + team.part; i < 1u << p.log_samples; i += blockDim.x * p.parts) {
-      gathered(0)[i] = row[sample_place(i, p.log_samples, row.n)];
+    constexpr u32 IN_FLIGHT = 4;
+    const u32 count = 1 << p.log_samples, step = blockDim.x * p.parts;
+#pragma unroll 1
+    for (u32 first = threadIdx.x * p.parts + team.part; first < count; first += IN_FLIGHT * step) {
+      Bits values[IN_FLIGHT] = {};
+#pragma unroll
+      for (u32 i = 0; i < IN_FLIGHT; i++) {
+        if (first + i * step < count)
+          values[i] = row[sample_place(0, first + i * step, p.log_samples, row.n)];
+      }
+#pragma unroll
+      for (u32 i = 0; i < IN_FLIGHT; i++) {
+        if (first + i * step < count) gathered(0)[first + i * step] = values[i];
+      }
     }
   }
 
-  DEVICE void load_sample() const {
+  DEVICE void load_sample(u32 attempt) const {
     const KeySpan<Bits> sample{dynamic_shared, 1u << p.log_samples};
+    const bool is_shared = p.shares_sample && attempt == 0;
     Row<Bits> from = row;
-    if (p.shares_sample) from = {reinterpret_cast<u64>(gathered(0)), sample.count, nullptr};
-    fetch(Group<>{blockDim.x}, from, sample, p.shares_sample,
-          [&](u32 i) { return p.shares_sample ? i : sample_place(i, p.log_samples, row.n); });
+    if (is_shared) from = {reinterpret_cast<u64>(gathered(0)), sample.count, nullptr};
+    fetch(Group<>{blockDim.x}, from, sample, is_shared,
+          [&](u32 i) { return is_shared ? i : sample_place(attempt, i, p.log_samples, row.n); });
     __syncthreads();
   }
 
-  // A warp's only tile, as keys, if the whole row stays in the team's shared memory.
-  DEVICE uint4* held_tile() const {
-    return dynamic_shared + (blockDim.x + warp_id() * 32) * (STAGE_BYTES / 16);
-  }
-
-  // With the row on the chip, a bracket would cost more than it saves. Every key is then a candidate.
-  DEVICE void hold_row() const {
-    const u64 start = u64{first_tile} * T::WARP_VALUES;
-    const KeySpan<Bits> keys{held_tile(), u32(lesser<u64>(row.n - lesser(start, row.n), T::WARP_VALUES))};
-    const Group<> warp{32};
-    fetch(warp, row, keys, true, [&](u32 i) { return start + i; });
-    __syncthreads();
-    const bool has_last = __any_sync(ALL_LANES, keys.convert(warp, p.input.order).high == K::LAST);
-    constexpr u32 SHIFT = K::WIDTH > LOG_BINS ? K::WIDTH - LOG_BINS : 0;
-    keys.for_each(warp, [&](Key key, u32 at) {
-      atomicAdd(at < keys.count ? &shared.bins[0][key >> SHIFT] : &shared.outside, 1);
-    });
-    const u32 nans = has_last && K::is_float(p.input.order) ? keys.count_last(warp) : 0;
-    if (lane_id() == 0) {
-      if (nans) atomic_add(&shared.board.nans, nans);
-      shared.progress.list_lengths[warp_id()] = keys.count;
-    }
-  }
-
-  DEVICE void begin(u64 number) {
+  DEVICE void begin_attempt(u64 number, u32 attempt) {
     clear_bins();
-    if (threadIdx.x < targets) search(threadIdx.x) = Search{{}, {0, K::LAST}};
-    if (threadIdx.x == 0) shared.board = Board{}, shared.progress.step = 0, shared.progress.finished = false;
-    if (holds_row) return hold_row();
+    if (threadIdx.x < targets) search(threadIdx.x) = Search{};
+    if (threadIdx.x == 0) shared.board = Board{};
     if (is_sifted) return take_over(number);
-    load_sample();
-    find_pivots<Bits>(p, row.n, targets, [&](u32 t, bool is_high, Key key) {
+    load_sample(attempt);
+    // DRAM would be idle while the pivots are found.
+    course().prefetch(p.tiles_ahead);
+    find_pivots<Bits>(p, attempt, row.n, targets, [&](u32 t, bool is_high, Key key) {
       (is_high ? search(t).pivots.high : search(t).pivots.low) = key;
       (is_high ? search(t).range.high : search(t).range.low) = key;
     });
     __syncthreads();
-    first_sweep(Marks(p.marks, number));
+    first_sweep({p.survivors, number}, attempt);
   }
 
-  // A list is read in whole packets.
+  // A list is read in whole packets. L2 would have to read the rest of a sector that is written in part.
   DEVICE void pad_list(u32 length) const {
+    constexpr u32 UNIT = sizeof(Bits) == 1 ? 16 : 32 / sizeof(Bits);
     const u32 slot = length + lane_id();
-    if (slot < ceil_div(length, K::LANES) * K::LANES) global<Bits>(p.lists)[list_start + slot] = 0;
+    if (slot < ceil_div(length, UNIT) * UNIT) global<Bits>(p.lists)[list_start + slot] = 0;
   }
 
   // The first sweep was made for many rows at once. The team's warps share this row's one list.
@@ -150,7 +139,7 @@ class Bracket {
       s.pivots = s.range = {Key(sifted.pivots[0]), Key(sifted.pivots[1])};
       s.missed = sifted.length > p.list_capacity;
       if (team.part == 0) {
-        shared.board.below[0] = sifted.below, shared.board.nans = sifted.nans;
+        shared.board.below(0, 0) = sifted.below, shared.board.nans(0) = sifted.nans;
         for (int end = 0; end < 2; end++)
           s.ties[end] = sifted.ties[end], s.tie_indices[end] = ~u64{~sifted.tie_indices[end]};
       }
@@ -158,7 +147,7 @@ class Bracket {
     __syncthreads();
   }
 
-  DEVICE void first_sweep(const Marks& marks) const {
+  DEVICE void first_sweep(const Survivors<Bits>& survivors, u32 attempt) const {
     const Order& order = p.input.order;
     Range<Key> pivots[TARGETS] = {};
     u32 shifts[TARGETS] = {}, below[TARGETS] = {}, nans = 0, length = 0, same = 0;
@@ -177,10 +166,10 @@ class Bracket {
         tile.classify(order, pivots[t], under, over);
         below[t] += count_bits(under & exists);
         picked |= exists & ~(under | over);
-        if (TARGETS == 1 && marks.address) {
-          const u32 word = T::packets_with(exists & ~(p.targets.kind == TARGET_RANK_FROM_TOP ? under : over));
-          const u64 tile_number = course().start_of(position / T::WARP_VALUES) / T::WARP_VALUES;
-          if (lane_id() < T::PACKETS) marks.words()[tile_number * T::PACKETS + lane_id()] = word;
+        if (keeps_survivors) {
+          survivors.keep(first_tile + position / T::WARP_VALUES * tile_step, tile,
+                         exists & ~(p.targets.kind == TARGET_RANK_FROM_TOP ? under : over),
+                         shared.queues[warp_id()]);
         }
       }
       // A bracket of one key may hold most of the row. Its values are counted at once, if no index is at
@@ -217,15 +206,15 @@ class Bracket {
         if (TARGETS == 1 && p.positions) positions[slot] = position;
       }
     };
-    sweep(course(), p.stages, shared.queues[warp_id()], pick, take);
+    sweep(course(), p.stages, shared.queues[warp_id()], pick, take, [](u32) { return false; });
 
     const auto add = [](u64& total, u32 mine) {
       const u32 sum = warp_sum(mine);
       if (lane_id() == 0 && sum) atomic_add(&total, sum);
     };
 #pragma unroll
-    for (int t = 0; t < TARGETS; t++) add(shared.board.below[t], below[t]);
-    if (K::is_float(order)) add(shared.board.nans, nans);
+    for (int t = 0; t < TARGETS; t++) add(shared.board.below(attempt, t), below[t]);
+    if (K::is_float(order)) add(shared.board.nans(attempt), nans);
     if (length <= p.list_capacity) pad_list(length);
     same = warp_sum(same);
     if (lane_id() == 0) {
@@ -238,8 +227,7 @@ class Bracket {
   template <class Visit>
   DEVICE void scan_list(u32 length, Range<Key> range, Visit visit) const {
     constexpr u32 BATCH = K::LANES < 4 ? 8 : 32 / K::LANES;
-    const Bits* const list =
-        holds_row ? reinterpret_cast<Bits*>(held_tile()) : reinterpret_cast<Bits*>(p.lists) + list_start;
+    const Bits* const list = global<Bits>(p.lists) + list_start;
     const u32 packets = ceil_div(length, K::LANES);
     for (u32 first = lane_id(); first < packets; first += 32 * BATCH) {
       uint4 keys[BATCH];
@@ -262,8 +250,7 @@ class Bracket {
     const Range<Key> range = s.range, pivots = s.pivots;
     const Task task = s.task;
     const u32 shift = s.shift(), length = shared.progress.list_lengths[warp_id()];
-    const bool from_list =
-        !s.missed && (holds_row || (length <= p.list_capacity && (task != LOCATE || p.positions)));
+    const bool from_list = !s.missed && length <= p.list_capacity && (task != LOCATE || p.positions);
     Bits* const batch = reinterpret_cast<Bits*>(shared.bins[t]);
     // Maxima, of which the second and third are of inverses.
     u64 lower = 0, upper = 0, index = 0;
@@ -284,32 +271,37 @@ class Bracket {
         upper = greater(upper, ~u64{key});
       }
     };
-    const auto is_tie = [&](Key key) { return !holds_row && (key == pivots.low || key == pivots.high); };
-    if (from_list) {
+    const auto is_tie = [&](Key key) { return key == pivots.low || key == pivots.high; };
+    const bool only_ties = range.low == range.high && is_tie(range.low);
+    if (from_list && !only_ties) {
       scan_list(length, range, [&](Key key, u32 slot) {
         if (!is_tie(key))
           visit(key, 1, [&] {
-            if (holds_row) return u64{first_tile} * T::WARP_VALUES + slot;
             const u32 position = global<const u32>(p.positions)[list_start + slot];
             return is_sifted ? u64{position} : index_at(position);
           });
       });
-    } else {
+    } else if (!only_ties) {
       const auto pick = [&](const T& tile, Mask exists, u32) {
         Mask under, over;
         tile.classify(order, range, under, over);
         return exists & ~(under | over);
       };
-      sweep(course(), p.stages, shared.queues[warp_id()], pick, [&](bool live, Bits bits, u32 position) {
+      const auto take = [&](bool live, Bits bits, u32 position) {
         const Key key = K::of(order, bits);
         if (live && !is_tie(key)) visit(key, 1, [&] { return index_at(position); });
+      };
+      // The search for the lowest index ends where any warp has found one.
+      sweep(course(), p.stages, shared.queues[warp_id()], pick, take, [&](u32 position) {
+        return task == LOCATE &&
+               __any_sync(ALL_LANES, index || ~peek(team.board->index[t]) < index_at(position));
       });
     }
     if (threadIdx.x < 2 && s.ties[threadIdx.x]) {
       visit(threadIdx.x ? pivots.high : pivots.low, s.ties[threadIdx.x],
             [&] { return ~s.tie_indices[threadIdx.x]; });
     }
-    if (task == GATHER) hand_in(t, batch);
+
     if (task == COUNT || task == GATHER) return;
     const auto raise = [](u64& greatest, u64 mine) {
       const u64 of_warp = ~warp_min(~mine);
@@ -321,27 +313,25 @@ class Bracket {
   }
 
   // Moves this block's gathered keys to the team's, and leaves the bins that held them empty.
-  DEVICE void hand_in(u32 t, Bits* batch) const {
+  DEVICE void hand_in() const {
+    const auto count_of = [&](u32 t) {
+      return search(t).task == GATHER ? lesser(search(t).batched, BATCH) : 0;
+    };
     __syncthreads();
-    const u32 count = lesser(search(t).batched, BATCH);
-    if (count == 0) return;
-    if (threadIdx.x == 0) search(t).batch_start = atomicAdd(&team.board->gathered[t], count);
+    if (const u32 t = threadIdx.x; t < targets && count_of(t))
+      search(t).batch_start = atomicAdd(&team.board->gathered[t], count_of(t));
     __syncthreads();
-    for (u32 i = threadIdx.x; i < count; i += blockDim.x)
-      gathered(t)[search(t).batch_start + i] = batch[i], batch[i] = 0;
+#pragma unroll 1
+    for (u32 t = 0; t < targets; t++) {
+      Bits* const batch = reinterpret_cast<Bits*>(shared.bins[t]);
+#pragma unroll 1
+      for (u32 i = threadIdx.x; i < count_of(t); i += blockDim.x)
+        gathered(t)[search(t).batch_start + i] = batch[i], batch[i] = 0;
+    }
   }
 
-  // One warp narrows a target's range, given the whole row's histogram of it.
-  DEVICE void narrow(u32 t, const u64* bins) const {
-    Search s = search(t);
-    __syncwarp();
-    if (shared.progress.step == 0) {
-      s.position = position_of(p.targets, t, row.n, peek(team.board->nans));
-      s.below = peek(team.board->below[t]);
-    }
-    s.narrow(p, bins);
-    if (lane_id() == 0) search(t) = s;
-  }
+  // The block that writes a target's result.
+  DEVICE bool owns(u32 t) const { return t % p.parts == team.part; }
 
   // Acts on the totals of the last sweeps. Returns whether more are needed.
   DEVICE bool decide(u64 row_number) const {
@@ -349,8 +339,16 @@ class Bracket {
     bool counted = false;
 #pragma unroll
     for (int t = 0; t < TARGETS; t++) counted |= (tasks[t] = t < targets ? search(t).task : DONE) == COUNT;
+    const u32 step = shared.progress.step, attempt = shared.progress.attempt;
+    // The next sweep starts with the list's first lines.
+    if (counted &&
+        lane_id() * 128 < lesser(shared.progress.list_lengths[warp_id()], p.list_capacity) * sizeof(Bits))
+      prefetch_l1(p.lists + list_start * sizeof(Bits) + lane_id() * 128);
+    u64 nans = 0, below = 0;
+    if (step == attempt && warp_id() < targets)
+      nans = peek(team.board->nans(attempt)), below = peek(team.board->below(attempt, warp_id()));
     u64* const totals = reinterpret_cast<u64*>(dynamic_shared);
-    if (counted) team.read_bins(shared.progress.step, &shared.bins[0][0], targets * BINS, totals);
+    if (counted) team.read_bins(step, &shared.bins[0][0], targets * BINS, totals);
     __syncthreads();
     clear_bins();
     if (warp_id() < targets) {
@@ -358,7 +356,12 @@ class Bracket {
       const Task task = s.task;
       __syncwarp();
       if (task == COUNT) {
-        narrow(warp_id(), totals + warp_id() * BINS);
+        Search next = s;
+        __syncwarp();
+        if (step == attempt)
+          next.position = position_of(p.targets, warp_id(), row.n, nans), next.below = below;
+        next.narrow(p, totals + warp_id() * BINS);
+        if (lane_id() == 0) s = next;
       } else if (task == SPLIT && lane_id() == 0) {
         s.settle(p, peek(team.board->lower[warp_id()]), ~peek(team.board->upper[warp_id()]));
       } else if (task == LOCATE && lane_id() == 0) {
@@ -372,17 +375,27 @@ class Bracket {
     for (int t = 0; t < TARGETS; t++) gathering |= (tasks[t] == GATHER) << t;
     while (gathering) {
       const u32 t = pop_bit(gathering);
-      search(t).rank_gathered(p, gathered(t));
+      // The other blocks need the key only to look for its index.
+      if (owns(t) || p.targets.indices) {
+        search(t).rank_gathered(p, gathered(t));
+      } else if (threadIdx.x == 0) {
+        search(t).task = DONE;
+      }
     }
-    if (threadIdx.x == 0) shared.progress.step++;
+    if (threadIdx.x == 0) {
+      shared.progress.step++;
+      for (u32 t = 0; t < targets && step == 0 && !is_sifted; t++) {
+        if (search(t).missed && !search(t).position.is_nan) shared.progress.attempt = 1;
+      }
+    }
     __syncthreads();
     for (u32 t = 0; t < targets; t++) {
       if (search(t).task != DONE) return true;
     }
-    if (team.part == 0 && threadIdx.x < targets) {
+    if (threadIdx.x < targets && owns(threadIdx.x)) {
       search(threadIdx.x)
           .answer.write(p.input, p.targets, row_number, threadIdx.x, search(threadIdx.x).position);
-      if (TARGETS == 1 && p.marks.address) Marks(p.marks, row_number).are_enough() = !search(0).missed;
+      if (keeps_survivors) Survivors<Bits>{p.survivors, row_number}.are_enough() = !search(0).missed;
     }
     return false;
   }
@@ -402,7 +415,10 @@ class Bracket {
   DEVICE void work_on(u64 number) {
     const bool stepwise = p.progress != 0, together = !stepwise && p.parts > 1;
     row = Row<Bits>::of(p.input, number);
-    if (stepwise && p.launch > 1) {
+    const bool resumes = stepwise && p.launch > 1;
+    const auto grid = cooperative_groups::this_grid();
+    cooperative_groups::grid_group::arrival_token arrived{};
+    if (resumes) {
       if (row.n == 0) return;
       copy_progress(false);
       if (is_sifted) list_start = shared.progress.list_starts[warp_id()];
@@ -414,26 +430,26 @@ class Bracket {
         if (row.n && p.shares_sample) draw_share();
       }
       if (stepwise && p.launch == 0) return;
+      if (threadIdx.x == 0)
+        shared.progress.step = shared.progress.attempt = 0, shared.progress.finished = false;
       // The barrier must come before the sample is shared, and before the board is used.
-      const auto grid = cooperative_groups::this_grid();
-      cooperative_groups::grid_group::arrival_token arrived;
       if (together) arrived = grid.barrier_arrive();
-
-      if (together && p.shares_sample) grid.barrier_wait(std::move(arrived));
-      if (row.n) begin(number);
-      if (together && !p.shares_sample) grid.barrier_wait(std::move(arrived));
+      if (together && (p.shares_sample || row.n == 0)) grid.barrier_wait(std::move(arrived));
       if (row.n == 0) return;
+      __syncthreads();
     }
-    for (bool counted = stepwise && p.launch > 1, swept = !counted && !is_sifted;;
-         counted = true, swept = false) {
-      if (counted && !decide(number)) break;
+    for (bool counted = resumes; !counted || decide(number); counted = true) {
+      const u32 step = shared.progress.step, attempt = shared.progress.attempt;
+      if (step == attempt) begin_attempt(number, attempt);
+      if (step == 0 && together && !p.shares_sample) grid.barrier_wait(std::move(arrived));
 #pragma unroll 1
-      for (u32 t = 0; t < targets && !swept; t++) {
+      for (u32 t = 0; t < targets && (step > attempt || is_sifted); t++) {
         if (search(t).task != DONE) later_sweep(t);
       }
-      team.publish(shared.progress.step, &shared.bins[0][0], targets * BINS, shared.board);
+      if (step > attempt) hand_in();
+      team.publish(step, attempt, &shared.bins[0][0], targets * BINS, shared.board);
       if (stepwise) return copy_progress(true);
-      team.meet(shared.progress.step);
+      team.meet(step);
     }
     __syncthreads();
     if (stepwise) {

@@ -1,21 +1,30 @@
 // Long rows that lie side by side, such as the columns of a tall matrix. These two kernels take the place of
-// the bracket kernel's sample and first sweep, with neighbouring threads on neighbouring rows. It does the
-// rest.
+// the bracket kernel's sample and first sweep, with neighbouring threads on neighbouring rows.
 
 #include "select/onchip.cuh"
 #include "select/pivots.cuh"
 
-// A block for each row.
+// Whether a row's candidates hold its ranks.
+DEVICE bool is_enough(const BracketParams& p, const Sifted& sifted) {
+  const Position position = position_of(p.targets, 0, p.input.n, sifted.nans);
+  const u32 end = sifted.below + sifted.ties[0] + sifted.length + sifted.ties[1];
+  return position.is_nan || (position.rank >= sifted.below && position.rank + (position.weight != 0) < end &&
+                             sifted.length <= p.list_capacity);
+}
+
+// A block for each row. `launch` is the attempt, and the second takes only the rows that need it.
 template <class Bits>
 DEVICE void choose_pivots(const BracketParams& p) {
   for (u64 number = blockIdx.x; number < p.input.rows; number += gridDim.x) {
     Sifted& sifted = global<Sifted>(p.sifted)[number];
-    if (threadIdx.x == 0) sifted = Sifted{};
+    if (p.launch && __syncthreads_or(is_enough(p, sifted))) continue;
+    if (threadIdx.x == 0) sifted = Sifted{}, sifted.attempt = p.launch;
     fetch(Group<>{blockDim.x}, Row<Bits>::of(p.input, number),
           KeySpan<Bits>{dynamic_shared, 1u << p.log_samples}, false,
-          [&](u32 i) { return sample_place(i, p.log_samples, p.input.n); });
+          [&](u32 i) { return sample_place(p.launch, i, p.log_samples, p.input.n); });
     __syncthreads();
-    find_pivots<Bits>(p, p.input.n, 1, [&](u32, bool is_high, u64 key) { sifted.pivots[is_high] = key; });
+    find_pivots<Bits>(p, p.launch, p.input.n, 1,
+                      [&](u32, bool is_high, u64 key) { sifted.pivots[is_high] = key; });
     __syncthreads();
   }
 }
@@ -43,9 +52,11 @@ DEVICE void sift(const BracketParams& p) {
   };
   for (u64 work = blockIdx.x; work < works; work += gridDim.x) {
     const u64 first_row = work % bundles * width, number = first_row + mine;
+    const bool is_wanted =
+        number < p.input.rows && (p.launch == 0 || __ldg(&global<const Sifted>(p.sifted)[number].attempt));
     if (threadIdx.x < width) totals[threadIdx.x] = Sifted{};
-    __syncthreads();
-    if (number < p.input.rows && threadIdx.x < depth * width) {
+    if (!__syncthreads_or(is_wanted)) continue;
+    if (is_wanted && threadIdx.x < depth * width) {
       Sifted& sifted = global<Sifted>(p.sifted)[number];
       Sifted& total = totals[mine];
       const Key low = sifted.pivots[0], high = sifted.pivots[1];
@@ -108,7 +119,7 @@ DEVICE void sift(const BracketParams& p) {
     }
     __syncthreads();
     __shared__ u32 run_starts[SIFT_ROWS];
-    if (threadIdx.x < width && number < p.input.rows) {
+    if (threadIdx.x < width && is_wanted) {
       Sifted& sifted = global<Sifted>(p.sifted)[number];
       const Sifted& total = totals[mine];
       run_starts[mine] = atomicAdd(&sifted.length, lesser(total.length, room));

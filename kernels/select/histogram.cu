@@ -7,26 +7,40 @@ template <class Bits>
 DEVICE void select_rows(const SelectParams& p) {
   using K = Keys<Bits>;
 
-  for_each_row<Bits>(p.input, p.grouping, [&](const Crew<>& crew, u64 row, uint4* memory) {
+  for_each_row<Bits>(p.input, p.grouping, p.copies, [&](const Crew<>& crew, u64 row, uint4* memory) {
     const KeySpan<Bits> keys{memory, u32(p.input.n)};
     if (!p.grouping.side_by_side) {
       fetch(crew, Row<Bits>::of(p.input, row), keys, true, [](u32 i) { return i; });
       crew.sync();
     }
     const auto mine = keys.convert(crew, p.input.order);
+    crew.clear();
     const auto range = crew.enclose(mine.low, mine.high);
     const u32 nans = K::is_float(p.input.order) && range.high == K::LAST ? keys.count_last(crew) : 0;
-    for (u32 t = 0; t < p.targets.count; t++) {
-      const Position position = position_of(p.targets, t, keys.count, nans);
+    const Census<typename K::Key> census(crew, keys, range.low, range.high, 0);
+    // Each lane works out one target's position, and later its result.
+    const u32 step = p.copies.value;
+    bool searched = false;
+    for (u32 first = blockIdx.x % p.copies; first < p.targets.count; first += 32 * step) {
+      const u32 t = first + lane_id() * step;
+      const Position position = position_of(p.targets, lesser(t, p.targets.count - 1), keys.count, nans);
+      const u32 wanted = position.is_nan ? ~0u : u32(position.rank) << 1 | (position.weight != 0);
       Answer<Bits> answer{K::LAST, K::LAST};
-      if (!position.is_nan) {
-        const auto found = find_rank(crew, keys, position.rank, range);
-        answer.lower = answer.upper = found.key;
-        if (position.weight != 0) answer.upper = find_next(crew, keys, position.rank, found);
+      for (u32 lane = 0; lane < 32 && first + lane * step < p.targets.count; lane++) {
+        const u32 its = __shfl_sync(ALL_LANES, wanted, lane);
+        if (its == ~0u) continue;
+        if (searched) crew.sync(), crew.clear();
+        searched = true;
+        census.find(crew, its >> 1, crew.header().verdict);
+        crew.sync();
+        const auto found = find_rank(crew, keys, its >> 1, census.narrowed(crew.header().verdict));
+        const auto upper = its & 1 ? find_next(crew, keys, found) : found.key;
+        if (lane_id() == lane) answer.lower = found.key, answer.upper = upper;
       }
       // An index comes with one target, which is NaN only if the row holds one.
-      if (p.targets.indices) answer.index = keys.first_of(crew, answer.lower);
-      if (crew.rank() == 0) answer.write(p.input, p.targets, row, t, position);
+      if (p.targets.indices && !searched) crew.sync();
+      if (p.targets.indices) answer.index = keys.first_of(crew, __shfl_sync(ALL_LANES, answer.lower, 0));
+      if (crew.rank() < 32 && t < p.targets.count) answer.write(p.input, p.targets, row, t, position);
     }
   });
 }

@@ -4,27 +4,40 @@
 
 #include "common/group.cuh"
 #include "common/keys.cuh"
+#include "common/verdict.cuh"
 
 // A group with its scratch.
 template <bool NAMED = false>
 struct Crew : Group<NAMED> {
   struct Header {
-    u32 cursors[2], bin, before, count;
+    Verdict verdict;
+    u32 cursors[2];
     // Counts the keys outside a histogram, which costs less than a branch around them.
     u32 outside;
   };
   static_assert(sizeof(Header) <= SCRATCH_HEADER_BYTES);
 
-  DEVICE Crew(u32 size, void* scratch)
-      : Group<NAMED>{size, static_cast<u64*>(scratch) + SCRATCH_HEADER_BYTES / 8} {}
+  u32 most_bins;
 
-  DEVICE u32 bin_count() const { return lesser(8 * this->size, MOST_BINS); }
+  DEVICE Crew(u32 size, void* scratch, u32 most_bins = MOST_BINS)
+      : Group<NAMED>{size, static_cast<u64*>(scratch) + SCRATCH_HEADER_BYTES / 8}, most_bins(most_bins) {}
+
+  DEVICE u32 bin_count() const { return lesser(8 * this->size, most_bins); }
   DEVICE Header& header() const { return *reinterpret_cast<Header*>(this->mail - SCRATCH_HEADER_BYTES / 8); }
   DEVICE uint4* bins() const {
     return reinterpret_cast<uint4*>(this->mail) + this->warps() * SCRATCH_WARP_BYTES / 16;
   }
   DEVICE uint4* list() const { return bins() + bin_count() / 4; }
   DEVICE uint4* end() const { return list() + this->size * LIST_BYTES_PER_THREAD / 16; }
+
+  DEVICE bool has_bins() const { return 8 * this->rank() < bin_count(); }
+  DEVICE uint4* my_bins() const { return bins() + 2 * this->rank(); }
+
+  // Empties the bins and the cursors.
+  DEVICE void clear() const {
+    if (has_bins()) my_bins()[0] = my_bins()[1] = uint4{};
+    if (this->rank() < 2) header().cursors[this->rank()] = 0;
+  }
 };
 
 // Keys in shared memory, padded with LAST to whole packets.
@@ -126,10 +139,9 @@ struct KeySpan {
 
 template <class Key>
 struct Found {
-  Key key;
-  // How many keys are less, and how many equal. `equal` may be too high for LAST and for the range's only
-  // key.
-  u32 below, equal;
+  // `next` is the key of the next rank, if `has_next`.
+  Key key, next;
+  bool has_next;
 };
 
 // A range that holds a rank: how many keys are below it, and how many inside.
@@ -139,83 +151,87 @@ struct Narrowed {
   u32 below, count;
 };
 
-// Narrows `range` until it is one key or holds at most `enough`. No key is below it, and the one of this rank
-// is within. `keys` may become a list of fewer. It starts with a barrier.
+// A histogram of the keys in a range, of which each thread holds eight bins. It serves any number of ranks.
+template <class Key>
+class Census {
+  Key low, high;
+  u32 shift, before, totals[8] = {};
+
+ public:
+  // The crew's bins are empty before and after.
+  template <class Bits, class C>
+  DEVICE Census(const C& crew, const KeySpan<Bits>& keys, Key low, Key high, u32 below)
+      : low(low), high(high), shift(shift_for(high - low, crew.bin_count())) {
+    u32* const bins = reinterpret_cast<u32*>(crew.bins());
+    keys.for_each(crew, [&](Key key, u32) {
+      atomicAdd(key - low <= high - low ? bins + u32(key - low >> shift) : &crew.header().outside, 1);
+    });
+    crew.sync();
+    u32 sum = 0;
+    if (crew.has_bins()) {
+      const uint4 a = crew.my_bins()[0], b = crew.my_bins()[1];
+      crew.my_bins()[0] = crew.my_bins()[1] = uint4{};
+#pragma unroll
+      for (int i = 0; i < 8; i++) totals[i] = sum += Keys<u32>::lane(i < 4 ? a : b, i % 4);
+    }
+    before = below + crew.sum_before(sum);
+  }
+
+  // One of the crew's threads writes the verdict. A barrier must follow.
+  template <class C>
+  DEVICE void find(const C& crew, u32 rank, Verdict& to) const {
+    Verdict::find(totals, crew.rank(), before, rank + 1, to);
+  }
+
+  DEVICE Narrowed<Key> narrowed(const Verdict& verdict) const {
+    const Key start = low + (Key{verdict.bin} << shift);
+    return {start, start + lesser<Key>(high - start, (Key{1} << shift) - 1), verdict.before, verdict.inside};
+  }
+};
+
+// Narrows a range that holds this rank until it is one key or holds at most `enough`. `keys` may become a
+// list of fewer. The crew must have been cleared.
 template <class Bits, class C, class Key>
-DEVICE Narrowed<Key> narrow_to_rank(const C& crew, KeySpan<Bits>& keys, u32 rank, Range<Key> range,
+DEVICE Narrowed<Key> narrow_to_rank(const C& crew, KeySpan<Bits>& keys, u32 rank, Narrowed<Key> range,
                                     u32 enough) {
   using K = Keys<Bits>;
-  auto& header = crew.header();
-  uint4* const my_bins = crew.bins() + 2 * crew.rank();
-  const bool has_bins = 8 * crew.rank() < crew.bin_count();
-  crew.sync();
-  if (has_bins) my_bins[0] = my_bins[1] = uint4{};
-  if (crew.rank() < 2) header.cursors[crew.rank()] = 0;
-  crew.sync();
-
-  auto [low, high] = range;
-  u32 below = 0, count = keys.packet_count() * K::LANES;
-  while (low < high && count > enough) {
+  while (range.low < range.high && range.count > enough) {
     const u32 room = crew.size * LIST_BYTES_PER_THREAD / sizeof(Bits);
-    if (count <= room && keys.packet_count() * K::LANES > room) {
-      const KeySpan<Bits> list{crew.list(), count};
-      keys.collect(crew, low, high, &header.cursors[0], room,
+    if (range.count <= room && keys.packet_count() * K::LANES > room) {
+      const KeySpan<Bits> list{crew.list(), range.count};
+      keys.collect(crew, range.low, range.high, &crew.header().cursors[0], room,
                    [&](u32 slot, u32 at) { list[slot] = keys[at]; });
-      if (count + crew.rank() < list.packet_count() * K::LANES) list[count + crew.rank()] = K::LAST;
+      if (list.count + crew.rank() < list.packet_count() * K::LANES) list[list.count + crew.rank()] = K::LAST;
       keys = list;
       crew.sync();
     }
-    const Key span = high - low;
-    const u32 shift = greater<int>(bit_width(span) - bit_width(crew.bin_count() - 1), 0);
-    u32* const bins = reinterpret_cast<u32*>(crew.bins());
-    keys.for_each(crew, [&, low = low](Key key, u32) {
-      atomicAdd(key - low <= span ? bins + u32(key - low >> shift) : &header.outside, 1);
-    });
+    const Census<Key> census(crew, keys, range.low, range.high, range.below);
+    census.find(crew, rank, crew.header().verdict);
     crew.sync();
-
-    uint4 a{}, b{};
-    if (has_bins) {
-      a = my_bins[0], b = my_bins[1];
-      my_bins[0] = my_bins[1] = uint4{};
-    }
-    const u32 mine[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-    const u32 sum = a.x + a.y + a.z + a.w + b.x + b.y + b.z + b.w;
-    u32 before = below + crew.sum_before(sum);
-    if (rank - before < sum) {
-#pragma unroll
-      for (int i = 0; i < 8; i++) {
-        if (rank - before < mine[i])
-          header.bin = 8 * crew.rank() + i, header.before = before, header.count = mine[i];
-        before += mine[i];
-      }
-    }
-    crew.sync();
-    low += Key{header.bin} << shift;
-    high = low + lesser<Key>(high - low, (Key{1} << shift) - 1);
-    below = header.before;
-    count = header.count;
+    range = census.narrowed(crew.header().verdict);
   }
-  return {low, high, below, count};
+  return range;
 }
 
+// The crew must have been cleared.
 template <class Bits, class C, class Key>
-DEVICE Found<Key> find_rank(const C& crew, KeySpan<Bits> keys, u32 rank, Range<Key> range) {
+DEVICE Found<Key> find_rank(const C& crew, KeySpan<Bits> keys, u32 rank, Narrowed<Key> range) {
   const auto [low, high, below, at_most] = narrow_to_rank(crew, keys, rank, range, 32);
-  if (low == high) return {low, below, at_most};
+  // The count is too high only for LAST, where the next key is the same anyway.
+  if (low == high) return {low, low, below + at_most > rank + 1};
   Key* const few = reinterpret_cast<Key*>(crew.bins());
   u32& count = crew.header().cursors[1];
   keys.collect(crew, low, high, &count, 32, [&](u32 slot, u32 at) { few[slot] = keys[at]; });
   crew.sync();
   const Key mine = warp_sort(lane_id() < count ? few[lane_id()] : Keys<Bits>::LAST);
-  const Key key = __shfl_sync(ALL_LANES, mine, rank - below);
-  return {key, below + count_bits(__ballot_sync(ALL_LANES, mine < key)),
-          count_bits(__ballot_sync(ALL_LANES, mine == key))};
+  const u32 lane = rank - below;
+  return {__shfl_sync(ALL_LANES, mine, lane), __shfl_sync(ALL_LANES, mine, lane + 1), lane + 1 < count};
 }
 
-// The key of rank + 1, given that of `rank`.
+// The key of the rank after the one that was found.
 template <class Bits, class C, class Key>
-DEVICE Key find_next(const C& crew, KeySpan<Bits> keys, u32 rank, const Found<Key>& found) {
-  if (found.below + found.equal > rank + 1) return found.key;
+DEVICE Key find_next(const C& crew, KeySpan<Bits> keys, const Found<Key>& found) {
+  if (found.has_next) return found.next;
   Key next = Keys<Bits>::LAST;
   keys.for_each(crew, [&](Key key, u32) { next = key > found.key ? lesser(next, key) : next; });
   return crew.least(next);

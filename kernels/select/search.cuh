@@ -90,8 +90,11 @@ struct RankSearch {
     __syncthreads();
     if (keys.count > FEW) {
       const Crew<> crew(blockDim.x, dynamic_shared + p.scratch_packet);
-      const auto found = find_rank(crew, keys, rank, range);
-      const Key upper = next > rank ? find_next(crew, keys, rank, found) : found.key;
+      crew.clear();
+      crew.sync();
+      const auto found = find_rank(crew, keys, rank,
+                                   Narrowed<Key>{range.low, range.high, 0, keys.packet_count() * K::LANES});
+      const Key upper = next > rank ? find_next(crew, keys, found) : found.key;
       if (threadIdx.x == 0) answer.lower = found.key, answer.upper = upper;
     } else if (threadIdx.x < keys.count) {
       // The key of a rank is the greatest that no more keys than that precede.

@@ -34,31 +34,25 @@ struct Tile {
     return (value_at(bit) / K::LANES * 32 + lane) * K::LANES + value_at(bit) % K::LANES;
   }
 
-  // A word for each of the warp's loads, with a bit for each packet that has a value in `mask`. Lane i gets
-  // word i.
-  static DEVICE u32 packets_with(Mask mask) {
-    u32 mine = 0;
-#pragma unroll
-    for (u32 i = 0; i < PACKETS; i++) {
-      Mask of_packet = 0;
-#pragma unroll
-      for (u32 lane = 0; lane < K::LANES; lane++) of_packet |= Mask{1} << bit_of(i * K::LANES + lane);
-      const u32 word = __ballot_sync(ALL_LANES, (mask & of_packet) != 0);
-      if (lane_id() == i) mine = word;
-    }
-    return mine;
+  static DEVICE Mask first_values(u32 count) {
+    const auto ones = [](u32 n) { return __funnelshift_lc(~0u, 0, n); };
+    const auto of_32 = [&](u32 n) {
+      return K::WIDTH == 16 ? ones((n + 1) / 2) | ones(n / 2) << 16 : ones(n);
+    };
+    return Mask(of_32(lesser(count, 32u)) | u64{of_32(greater(count, 32u) - 32)} << 32);
+  }
+
+  static constexpr DEVICE Mask packet_mask(u32 packet) {
+    Mask mask = 0;
+    for (u32 lane = 0; lane < K::LANES; lane++) mask |= Mask{1} << bit_of(packet * K::LANES + lane);
+    return mask;
   }
 
   // This thread's values among the first `count` of the warp's tile.
   static DEVICE Mask first_places(u32 count) {
     const u32 packets = count / K::LANES;
-    const u32 mine =
-        (packets + 31 - lane_id()) / 32 * K::LANES + (packets % 32 == lane_id() ? count % K::LANES : 0);
-    const auto ones = [](u32 n) { return __funnelshift_lc(~0u, 0, n); };
-    const auto of_32 = [&](u32 n) {
-      return K::WIDTH == 16 ? ones((n + 1) / 2) | ones(n / 2) << 16 : ones(n);
-    };
-    return Mask(of_32(lesser(mine, 32u)) | u64{of_32(greater(mine, 32u) - 32)} << 32);
+    return first_values((packets + 31 - lane_id()) / 32 * K::LANES +
+                        (packets % 32 == lane_id() ? count % K::LANES : 0));
   }
 
   // Marks the values that are below the range, and those above it. A NaN is neither.
@@ -158,6 +152,12 @@ struct Course {
     return start_of(position / T::WARP_VALUES) + position % T::WARP_VALUES - lead();
   }
 
+  // Asks L2 for the block's first tiles.
+  DEVICE void prefetch(u32 turns) const {
+    if (threadIdx.x >= turns) return;
+    row.stretch(start_of(threadIdx.x), blockDim.x / 32 * T::WARP_VALUES).prefetch();
+  }
+
   // Starts to load a tile that may be partial or strided. The values that do not exist are left as they were.
   DEVICE void fetch_any(u64 start, uint4* stage) const {
     constexpr u32 LANES = T::K::LANES;
@@ -194,10 +194,11 @@ struct Course {
 constexpr u32 QUEUE_LENGTH = 128;
 
 // pick(tile, mask of the values that exist, the tile's first position) returns a mask of values. The whole
-// warp then calls take(has one, bits, position) until all are taken. The tiles pass through `stages` buffers
-// of dynamic shared memory, one or two, so that the next can load meanwhile.
-template <class Bits, class Pick, class Take>
-DEVICE void sweep(const Course<Bits>& course, int stages, u16* queue, Pick pick, Take take) {
+// warp then calls take(has one, bits, position) until all are taken, and stops if is_done(the next tile's
+// first position). The tiles pass through `stages` buffers of dynamic shared memory, one or two, so that the
+// next can load meanwhile.
+template <class Bits, class Pick, class Take, class Done>
+DEVICE void sweep(const Course<Bits>& course, int stages, u16* queue, Pick pick, Take take, Done is_done) {
   using T = Tile<Bits>;
   const u32 lane = lane_id(), tiles = ceil_div(course.end(), T::WARP_VALUES);
   // The plain tiles, which are whole and contiguous, start with the first or the second.
@@ -238,6 +239,7 @@ DEVICE void sweep(const Course<Bits>& course, int stages, u16* queue, Pick pick,
         take(live, reinterpret_cast<const Bits*>(stage)[place], turn * T::WARP_VALUES + place);
       }
       __syncwarp();
+      if (is_done((turn + 1) * T::WARP_VALUES)) return await_copies<0>();
     }
     if (loading - first_plain < plain_tiles) {
       const u64 from = lane_address + u64{loading} * u32(T::WARP_VALUES * sizeof(Bits));

@@ -9,9 +9,13 @@ DEVICE u64 peek(const u64& word) { return *static_cast<const volatile u64*>(&wor
 
 // Totals for one row. All start at zero, so a minimum is kept as the maximum of inverses.
 struct Board {
-  u64 below[MOST_BRACKETS], nans;
+  // For each attempt: the keys below each bracket, and last the NaNs.
+  u64 counts[ATTEMPTS][MOST_BRACKETS + 1];
   u64 lower[MOST_BRACKETS], upper[MOST_BRACKETS], index[MOST_BRACKETS];
   u32 gathered[MOST_BRACKETS], arrivals;
+
+  DEVICE u64& below(u32 attempt, u32 t) { return counts[attempt][t]; }
+  DEVICE u64& nans(u32 attempt) { return counts[attempt][MOST_BRACKETS]; }
 };
 static_assert(sizeof(Board) <= BOARD_BYTES);
 
@@ -32,19 +36,18 @@ struct Team {
   // Clears the board and the first two steps' histograms.
   DEVICE void clear() const { zero(global<u64>(memory), BOARD_BYTES / 8 + 2 * BINS); }
 
-  // Adds this block's histogram, and after the first sweep its counts, to the team's.
-  DEVICE void publish(u32 step, const u32* bins, u32 count, const Board& own) const {
+  // Adds this block's histogram, and after an attempt's first sweep its counts, to the team's.
+  DEVICE void publish(u32 step, u32 attempt, const u32* bins, u32 count, const Board& own) const {
     __syncthreads();
     if (parts == 1) return;
     for (u32 i = threadIdx.x; i < count; i += blockDim.x) {
       if (bins[i]) atomic_add(histogram(step) + i, bins[i]);
     }
-    if (step > 0) {
-      // Of three histograms, one is being filled, one may still be being read, and one is free.
-      zero(histogram(step + 1), BINS);
-    } else if (threadIdx.x <= MOST_BRACKETS) {
-      const u64 mine = threadIdx.x < MOST_BRACKETS ? own.below[threadIdx.x] : own.nans;
-      if (mine) atomic_add(threadIdx.x < MOST_BRACKETS ? &board->below[threadIdx.x] : &board->nans, mine);
+    // Of three histograms, one is being filled, one may still be being read, and one is free.
+    if (step > 0) zero(histogram(step + 1), BINS);
+    if (step == attempt && threadIdx.x <= MOST_BRACKETS) {
+      if (const u64 mine = own.counts[attempt][threadIdx.x])
+        atomic_add(&board->counts[attempt][threadIdx.x], mine);
     }
   }
 

@@ -2,7 +2,7 @@
 // ends with a barrier.
 #pragma once
 
-#include "topk/panel.cuh"
+#include "common/panel.cuh"
 
 template <class Key>
 struct alignas(2 * sizeof(Key)) Entry {
@@ -20,6 +20,8 @@ class Arranger {
   const Array& keys;
   u16* const positions;
   const u32 count;
+  // A warp sorts a run in its registers.
+  static constexpr u32 EACH = 4, RUN = 32 * EACH;
 
   DEVICE Entry<Key> entry(u32 position) const { return {position, keys[position]}; }
 
@@ -50,8 +52,8 @@ class Arranger {
 
   // A histogram groups them, and each counts only within its bin. It declines if the bins are crowded.
   DEVICE bool by_bins(u16* grouped) const {
-    // Up to so many comparisons for each key, it beats the network.
-    constexpr u32 CROWD = 96;
+    // Up to so many comparisons for each key, it beats the runs.
+    const u32 crowd = 12 + 10 * bit_width((count - 1) / RUN);
     const auto for_each = [&](auto visit) {
 #pragma unroll 1
       for (u32 i = panel.rank(); i < count; i += panel.size) visit(i);
@@ -65,11 +67,11 @@ class Arranger {
     range = panel.enclose(range.low, range.high);
     // They arrive in the order of their positions.
     if (range.low == range.high) return true;
-    const u32 shift = panel.shift_for(range.high - range.low);
+    const u32 shift = shift_for(range.high - range.low, panel.bin_count());
     const auto bin_of = [&](u32 position) { return panel.bins + u32(keys[position] - range.low >> shift); };
     for_each([&](u32 i) { atomicAdd(bin_of(positions[i]), 1); });
     panel.sync();
-    if (panel.turn_into_starts() > CROWD * count) return false;
+    if (panel.turn_into_starts() > crowd * count) return false;
     for_each([&](u32 i) { grouped[atomicAdd(bin_of(positions[i]), 1)] = positions[i]; });
     panel.sync();
     for_each([&](u32 i) {
@@ -85,20 +87,63 @@ class Arranger {
     return true;
   }
 
-  // A bitonic network. Every comparison points the same way, so a count that is no power of two needs no
-  // padding.
-  DEVICE void by_network() const {
-    const u32 pairs = (1 << bit_width(count - 1)) / 2;
-    for (u32 run = 1; run < count; run *= 2) {
-      for (u32 gap = run; gap; gap /= 2) {
-        for (u32 pair = panel.rank(); pair < pairs; pair += panel.size) {
-          const u32 i = 2 * pair - (pair & gap - 1), j = i ^ (gap == run ? 2 * run - 1 : gap);
-          if (j >= count) continue;
-          const u16 a = positions[i], b = positions[j];
-          if (entry(b).precedes(entry(a))) positions[i] = b, positions[j] = a;
+  // A bitonic network, in which each lane has EACH neighbours.
+  static DEVICE void sort_run(Entry<Key> (&mine)[EACH]) {
+    const auto order = [&](int i, int j, bool rising) {
+      const Entry<Key> a = mine[i], b = mine[j];
+      if (b.precedes(a) == rising) mine[i] = b, mine[j] = a;
+    };
+    order(0, 1, true), order(2, 3, false);
+#pragma unroll 1
+    for (u32 lanes = 1; lanes <= 32; lanes *= 2) {
+      const bool rising = !(lane_id() & lanes);
+#pragma unroll 1
+      for (u32 gap = lanes / 2; gap; gap /= 2) {
+        const bool keeps_first = !(lane_id() & gap) == rising;
+#pragma unroll
+        for (Entry<Key>& entry : mine) {
+          const Entry<Key> other{__shfl_xor_sync(ALL_LANES, u32(entry.position), gap),
+                                 __shfl_xor_sync(ALL_LANES, entry.key, gap)};
+          if (other.precedes(entry) == keeps_first) entry = other;
         }
-        panel.sync();
       }
+      order(0, 2, rising), order(1, 3, rising), order(0, 1, rising), order(2, 3, rising);
+    }
+  }
+
+  // Warps sort runs. Each further pass merges pairs of them: a position moves up by the number of the other
+  // run's that precede it.
+  DEVICE void by_runs(u16* spare) const {
+    const u32 passes = bit_width((count - 1) / RUN);
+    u16 *from = passes % 2 ? spare : positions, *to = passes % 2 ? positions : spare;
+#pragma unroll 1
+    for (u32 first = panel.rank() * EACH; first - lane_id() * EACH < count; first += panel.size * EACH) {
+      Entry<Key> mine[EACH];
+#pragma unroll
+      for (u32 i = 0; i < EACH; i++)
+        mine[i] = first + i < count ? entry(positions[first + i]) : Entry<Key>{~u32{0}, ~Key{0}};
+      sort_run(mine);
+#pragma unroll
+      for (u32 i = 0; i < EACH; i++) {
+        if (first + i < count) from[first + i] = mine[i].position;
+      }
+    }
+    panel.sync();
+#pragma unroll 1
+    for (u32 run = RUN; run < count; run *= 2) {
+#pragma unroll 2
+      for (u32 i = panel.rank(); i < count; i += panel.size) {
+        const Entry<Key> mine = entry(from[i]);
+        const u32 other = i & ~(run - 1) ^ run, end = lesser(other + run, count);
+        u32 at = other;
+        for (u32 step = run; step; step /= 2) {
+          if (at + step <= end && entry(from[at + step - 1]).precedes(mine)) at += step;
+        }
+        to[(i & ~run) + at - other] = mine.position;
+      }
+      panel.sync();
+      u16* const merged = to;
+      to = from, from = merged;
     }
   }
 
@@ -112,7 +157,13 @@ class Arranger {
     // Counting is quadratic, but has the fewest barriers.
     if (count * count <= 64 * panel.size && count * sizeof(Entry<Key>) <= panel.bin_count() * 4)
       return by_counting();
-    if (!by_bins(spare)) by_network();
+    // One run that is more than half full takes no longer than the bins at their best.
+    if (count > RUN / 2 && count <= RUN) {
+      panel.sync();
+    } else if (by_bins(spare)) {
+      return;
+    }
+    by_runs(spare);
   }
 };
 

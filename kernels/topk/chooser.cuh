@@ -1,8 +1,8 @@
 // What the kernels share that choose a row's top k within one block: the choice, and writing it out.
 #pragma once
 
+#include "common/held.cuh"
 #include "topk/arrange.cuh"
-#include "topk/held.cuh"
 #include "topk/results.cuh"
 
 // A group's shared memory: the stage, the panel, and the chosen positions. Sorting takes room for as many
@@ -31,7 +31,7 @@ struct Chooser {
     const auto range = panel.enclose(held.range.low, high);
     const auto cut = held.narrow(panel, Cut<Key>{range.low, min(range.high, bound)}, k,
                                  [&](u32 rank) { return panel.judge(rank); });
-    held.list(panel, cut, cut.is_clean(k), k - cut.below, chosen);
+    held.list(panel, cut, cut.is_clean(k), [&](u32, u32) { return k - cut.below; }, chosen);
     return cut.high;
   }
 

@@ -1,4 +1,4 @@
-// Writes one level of chunks' best keys.
+// Writes one level of chunks' best keys, or two.
 
 #include "topk/chunks.cuh"
 
@@ -13,9 +13,32 @@ DEVICE void along_rows(const ChunkParams& p) {
     const auto row = level_of(p.levels, below, Row<Bits>::of(p.input, number), number);
     Bits* const out = global<Bits>(level.address + number * level.pitch);
     const u64 tile = span * WARPS + warp_id();
-    if (tile * TILE_PACKETS >= row.packets()) continue;
-    best_of_chunks<TILE_PACKETS / 32>(row, order_at(p.input, below), level.log_chunk, tile, p.cached,
-                                      [&](u64 chunk, Bits key) { out[chunk] = key; });
+    // The shortest chunks are one packet.
+    __shared__ Bits span_keys[WARPS * TILE_PACKETS];
+    const u32 chunks = WARPS * TILE_PACKETS * Keys<Bits>::LANES >> level.log_chunk;
+    if (tile * TILE_PACKETS < row.packets()) {
+      best_of_chunks<TILE_PACKETS / 32>(
+          row, order_at(p.input, below), level.log_chunk, tile, p.cached,
+          [&](u64 chunk, Bits key) { out[chunk] = span_keys[chunk & chunks - 1] = key; });
+    }
+    if (!p.writes_next) continue;
+    // Some neighbouring lanes share each chunk of the next level.
+    const Level& next = p.levels[p.depth];
+    const u64 length = level_of(&level, 1, row, number).n, start = span * chunks;
+    const u32 log_lanes = lesser<u32>(next.log_chunk, 5), lanes = 1 << log_lanes;
+    __syncthreads();
+    for (u32 first = warp_id() * 32; first >> log_lanes < chunks >> next.log_chunk; first += STREAM_THREADS) {
+      const u32 chunk = first + lane_id() >> log_lanes, end = lesser(chunk + 1 << next.log_chunk, chunks);
+      const u32 mine = (chunk << next.log_chunk) + (lane_id() & lanes - 1);
+      auto best = Keys<Bits>::LAST;
+      for (u32 i = mine; i < end && start + i < length; i += lanes)
+        best = lesser<decltype(best)>(best, span_keys[i]);
+      for (u32 distance = 1; distance < lanes; distance *= 2)
+        best = lesser(best, __shfl_xor_sync(ALL_LANES, best, distance));
+      if ((lane_id() & lanes - 1) == 0 && mine < chunks && start + mine < length)
+        global<Bits>(next.address + number * next.pitch)[start + mine >> next.log_chunk] = best;
+    }
+    __syncthreads();
   }
 }
 

@@ -1,117 +1,109 @@
-// A large k of a row that a cluster of blocks can hold. Each block keeps a stretch of the row in registers
-// and makes its own histograms, and all search their sum. Each then writes its part of the result.
+// The blocks that hold a row together are a cluster, and read each other's histograms in shared memory.
 
 #include "common/cluster.cuh"
-#include "topk/held.cuh"
-#include "topk/results.cuh"
+#include "topk/together.cuh"
 
-using ClusterPanel = Panel<LONG_RUN_BINS, false>;
+class ClusterBlocks : public Panel<LONG_RUN_BINS, false> {
+  // What a block shows the others of one round's histogram. Rounds take turns with two of these, since the
+  // others may still be reading the last.
+  struct alignas(16) Sheet {
+    // How many keys each warp's bins hold.
+    u16 of_warps[32];
 
-// What a block shows the others of one round's histogram. Rounds take turns with two of these, since the
-// others may still be reading the last.
-struct Sheet {
-  // From each block, how many keys each of its warps' bins hold.
-  u16 of_warps[MOST_CLUSTER_BLOCKS][32];
+    // The same for each thread with the earlier ones of its warp, and each bin with the earlier ones of its
+    // thread.
+    DEVICE u16* of_threads() { return reinterpret_cast<u16*>(this + 1); }
+    DEVICE u16* of_bins() { return of_threads() + blockDim.x; }
+    DEVICE Sheet* next() { return reinterpret_cast<Sheet*>(of_bins() + blockDim.x * LONG_RUN_BINS); }
+  };
+  static_assert(sizeof(Sheet) == SHEET_BYTES && LONG_RUN_BINS == 8);
 
-  // For each bin, how many keys are in it or in an earlier one of the same warp.
-  DEVICE u16* totals() { return reinterpret_cast<u16*>(this + 1); }
-  DEVICE Sheet* next() { return reinterpret_cast<Sheet*>(totals() + blockDim.x * LONG_RUN_BINS); }
-};
-static_assert(sizeof(Sheet) == SHEET_BYTES && LONG_RUN_BINS == 8);
+  // A count over all blocks, and over those before this one.
+  struct Counts {
+    u32 all = 0, earlier = 0;
+  };
 
-// A count over all blocks, and over those before this one.
-struct Counts {
-  u32 all = 0, earlier = 0;
+  const u32 blocks, part;
+  u32 round = 0;
 
-  DEVICE void add(u32 count, bool is_earlier) { all += count, earlier += is_earlier ? count : 0; }
-};
+  DEVICE Sheet* first_sheet() const { return static_cast<Sheet*>(Panel::end()); }
 
-// Finds the bin of the k-th key among the whole cluster's: first the warp that has it, and then, with a
-// thread for each of that warp's bins, the bin.
-DEVICE Verdict judge_together(const ClusterPanel& panel, Sheet* sheet, u32 blocks, u32 part, u32 k) {
-  constexpr u32 WARP_BINS = 32 * LONG_RUN_BINS;
-  __syncthreads();
-  u32 t[LONG_RUN_BINS];
-  const u32 sum = panel.take_totals(t), before_lane = warp_sum_before(sum), both = before_lane * 0x10001;
-  reinterpret_cast<uint4*>(sheet->totals())[threadIdx.x] = {
-      t[0] + (t[1] << 16) + both, t[2] + (t[3] << 16) + both, t[4] + (t[5] << 16) + both,
-      t[6] + (t[7] << 16) + both};
-  const u16 of_warp = __shfl_sync(ALL_LANES, before_lane + sum, 31);
-  if (lane_id() < blocks) store_to_block(&sheet->of_warps[part][warp_id()], lane_id(), of_warp);
-  cluster_arrive();
-  cluster_wait();
-  auto& header = panel.header();
-  if (threadIdx.x < WARP_BINS) {
-    const u32 lane = lesser(lane_id(), blockDim.x / 32 - 1);
-    Counts warps, before, up_to;
-#pragma unroll
-    for (u32 block = 0; block < MOST_CLUSTER_BLOCKS; block++)
-      warps.add(block < blocks ? sheet->of_warps[block][lane] : 0, block < part);
-    const u32 start = warp_sum_before(warps.all);
-    const u32 warp = __ffs(__ballot_sync(ALL_LANES, start + warps.all >= k)) - 1;
-    const u16* const mine = sheet->totals() + warp * WARP_BINS + threadIdx.x;
+  DEVICE Counts add_up(const u16* own) const {
+    Counts sums;
 #pragma unroll
     for (u32 block = 0; block < MOST_CLUSTER_BLOCKS; block++) {
-      before.add(load_from_block(mine - 1, block, block < blocks), block < part);
-      up_to.add(load_from_block(mine, block, block < blocks), block < part);
+      const u32 count = load_from_block(own, block, block < blocks);
+      sums.all += count, sums.earlier += block < part ? count : 0;
     }
-    if (threadIdx.x == 0) before.all = before.earlier = 0;
-    const u32 all = __shfl_sync(ALL_LANES, start, warp),
-              earlier = warp_sum(lane_id() < warp ? warps.earlier : 0);
-    if (all + before.all < k && k <= all + up_to.all) {
-      header.verdict = {warp * WARP_BINS + threadIdx.x, all + before.all, up_to.all - before.all};
-      header.earlier_below += earlier + before.earlier,
-          header.earlier_inside = up_to.earlier - before.earlier;
-    }
+    return sums;
   }
-  __syncthreads();
-  return header.verdict;
-}
+
+ public:
+  static constexpr bool STARTS_LATE = false;
+  const Group<> block = *this;
+
+  DEVICE ClusterBlocks(const Sharing& sharing, void* scratch)
+      : Panel(blockDim.x, scratch), blocks(sharing.blocks.value), part(blockIdx.x % sharing.blocks) {
+    clear();
+    if (threadIdx.x == 0) header().earlier_below = 0;
+  }
+
+  DEVICE void* end() const { return first_sheet()->next()->next(); }
+  DEVICE void begin() const { __syncthreads(); }
+
+  // Finds the bin of the k-th key among the whole cluster's. Another block's memory serves few loads at a
+  // time, so one warp does it: it finds the warp that has the key, then the thread, and then the bin.
+  DEVICE Verdict judge(u32 /*keys*/, u32 k) {
+    Sheet* const sheet = round++ % 2 ? first_sheet()->next() : first_sheet();
+    __syncthreads();
+    u32 t[LONG_RUN_BINS];
+    const u32 sum = take_totals(t), with_earlier = warp_sum_before(sum) + sum;
+    reinterpret_cast<uint4*>(sheet->of_bins())[threadIdx.x] = {t[0] | t[1] << 16, t[2] | t[3] << 16,
+                                                               t[4] | t[5] << 16, t[6] | t[7] << 16};
+    sheet->of_threads()[threadIdx.x] = with_earlier;
+    if (lane_id() == 31) sheet->of_warps[warp_id()] = with_earlier;
+    cluster_arrive_with_own_memory();
+    cluster_wait();
+    if (warp_id() == 0) {
+      Counts before, inside;
+      // Given running totals, finds the first that reaches the key.
+      const auto choose = [&](const Counts& totals) {
+        const u32 lane = __ffs(__ballot_sync(ALL_LANES, before.all + totals.all >= k)) - 1;
+        const auto at = [&](u32 i) {
+          return Counts{__shfl_sync(ALL_LANES, totals.all, i), __shfl_sync(ALL_LANES, totals.earlier, i)};
+        };
+        const Counts previous = lane ? at(lane - 1) : Counts{}, up_to = at(lane);
+        before = {before.all + previous.all, before.earlier + previous.earlier};
+        inside = {up_to.all - previous.all, up_to.earlier - previous.earlier};
+        return lane;
+      };
+      const Counts warps = add_up(sheet->of_warps + lesser(lane_id(), blockDim.x / 32 - 1));
+      const u32 warp =
+          choose({warp_sum_before(warps.all) + warps.all, warp_sum_before(warps.earlier) + warps.earlier});
+      const u32 thread = warp * 32 + choose(add_up(sheet->of_threads() + warp * 32 + lane_id()));
+      const u32 first_bin = thread * LONG_RUN_BINS;
+      const u32 bin = first_bin + choose(add_up(sheet->of_bins() + first_bin + lane_id() % LONG_RUN_BINS));
+      if (lane_id() == 0) {
+        header().verdict = {bin, before.all, inside.all};
+        header().earlier_below += before.earlier, header().earlier_inside = inside.earlier;
+      }
+    }
+    __syncthreads();
+    return header().verdict;
+  }
+
+  DEVICE Earlier earlier(u32, u32) const {
+    cluster_arrive_unordered();
+    return {header().earlier_below, header().earlier_inside};
+  }
+
+  // No block may end while another reads its sheets.
+  DEVICE void finish() const { cluster_wait(); }
+};
 
 template <class Bits>
-DEVICE void choose_together(const ClusterParams& p) {
-  using K = Keys<Bits>;
-  constexpr int PACKETS = LONG_RUN_PACKETS<Bits>;
-  const Stage<Bits, PACKETS> stage{dynamic_shared};
-  const ClusterPanel panel(blockDim.x, dynamic_shared + blockDim.x * PACKETS);
-  Sheet* const sheets[2] = {static_cast<Sheet*>(panel.end()), static_cast<Sheet*>(panel.end())->next()};
-  u16* const chosen = reinterpret_cast<u16*>(sheets[1]->next());
-  const u32 number = blockIdx.x / p.blocks, part = blockIdx.x % p.blocks;
-  const auto row = Row<Bits>::of(p.input, number);
-  const u32 start = part * p.stretch, n = row.n, count = lesser(n - lesser(start, n), p.stretch);
-  const u32 k = lesser<u32>(p.results.k, n);
-  u32 place = 0, taken = 0;
-  if (k) {
-    // No block may be written to before it has started.
-    cluster_arrive_unordered();
-    panel.clear();
-    if (threadIdx.x == 0) panel.header().earlier_below = 0;
-    const u64 address = row.address + start * p.input.reduced.strides[0];
-    stage.fetch(Row<Bits>{address, count, row.layout}, threadIdx.x, count, InOrder{});
-    const Held<Bits, PACKETS> held(stage, p.input.order, threadIdx.x, count);
-    __syncthreads();
-    cluster_wait();
-    u32 round = 0;
-    const auto cut = held.narrow(panel, Cut<typename K::Key>{0, K::LAST}, k, [&](u32 rank) {
-      return judge_together(panel, round++ % 2 ? sheets[1] : sheets[0], p.blocks.value, part, rank);
-    });
-    cluster_arrive_unordered();
-    const u32 room = k - cut.below, earlier_ties = lesser(panel.header().earlier_inside, room);
-    place = panel.header().earlier_below + earlier_ties;
-    taken = held.list(panel, cut, cut.is_clean(k), room - earlier_ties, chosen);
-  }
-  const RowResults<Bits> results(p.results, p.input.order, row, number);
-  const auto value = [&](u32 i) { return stage[chosen[i - place]]; };
-  const auto index = [&](u32 i) { return start + chosen[i - place]; };
-  if (p.entries.keys) {
-    for (u32 i = place + threadIdx.x; i < place + taken; i += blockDim.x)
-      results.write_or_keep(p.entries, i, K::of(p.input.order, value(i)), index(i));
-  } else {
-    results.store_all(place + threadIdx.x, blockDim.x, place + taken, value, index);
-  }
-  results.pad(part * blockDim.x + threadIdx.x, p.blocks.value * blockDim.x);
-  // No block may end while another reads its totals.
-  if (k) cluster_wait();
+DEVICE void choose_rows(const TogetherParams& p) {
+  choose_together<Bits, LONG_RUN_PACKETS<Bits>, ClusterBlocks>(p);
 }
 
-KERNEL_FOR_EACH_WIDTH(topk_cluster, ClusterParams, choose_together, 1024)
+KERNEL_FOR_EACH_WIDTH(topk_cluster, TogetherParams, choose_rows, 1024)

@@ -7,10 +7,10 @@
 template <class Bits, class Chooser>
 DEVICE void descend(const ChooseParams& p, const Chooser& chooser, u64 number) {
   const auto row = Row<Bits>::of(p.input, number);
-  const u32 wanted = p.results.k, log_chunk = p.levels[0].log_chunk;
+  const u32 wanted = p.results.k;
   // Two lists of the chosen chunks follow the room for the chosen positions.
   u32* const lists = reinterpret_cast<u32*>(chooser.chosen) + wanted;
-  u32 depth = p.depth, k = 0;
+  u32 depth = p.depth, k = 0, log_chunk = p.levels[0].log_chunk;
   const auto chosen_chunks = [&] { return InChunks{lists + depth % 2 * wanted, log_chunk}; };
   if (row.n) {
     const auto top = level_of(p.levels, depth, row, number);
@@ -35,6 +35,7 @@ DEVICE void descend(const ChooseParams& p, const Chooser& chooser, u64 number) {
         next[i] = depth == p.depth ? chooser.chosen[i] : chosen_chunks()(chooser.chosen[i]);
       __syncthreads();
       const auto level = level_of(p.levels, --depth, row, number);
+      log_chunk = p.levels[depth].log_chunk;
       count = (k - 1 << log_chunk) + lesser(level.n - (u64{next[k - 1]} << log_chunk), u64{1} << log_chunk);
       chooser.stage.fetch(level, threadIdx.x, count, chosen_chunks());
     }

@@ -28,8 +28,8 @@ struct Segment {
     }
   }
 
-  DEVICE u64 start() const { return part * p.segment_packets; }
-  DEVICE u64 end() const { return lesser(start() + p.segment_packets, row.packets()); }
+  DEVICE u64 start() const { return part * p.segment_length; }
+  DEVICE u64 end() const { return lesser(start() + p.segment_length, row.packets()); }
   DEVICE u64* counts(u64 segment) const {
     return global<u64>(p.counts) + 2 * (number * p.segments.value + segment);
   }
@@ -103,7 +103,9 @@ DEVICE void write_segments(const FilterParams& p) {
       __syncthreads();
       for (u32 i = threadIdx.x; i < count; i += STREAM_THREADS) {
         const Bits key = reinterpret_cast<const Bits*>(staged)[chosen[i]];
-        results.write_or_keep(p.entries, place + i, key, first * LANES + chosen[i]);
+        const u64 index = first * LANES + chosen[i];
+        p.entries.keys ? results.keep(p.entries, place + i, key, index)
+                       : results.write(place + i, key, index);
       }
       place += count, ties_left -= room;
     }

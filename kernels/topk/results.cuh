@@ -47,9 +47,8 @@ class RowResults {
     store(place, results.values && K::is_ambiguous(order, key) ? row[index] : K::bits(order, key), index);
   }
 
-  // The same, unless there are entries, in which the results wait to be sorted.
-  DEVICE void write_or_keep(const Entries& entries, u64 place, typename K::Key key, u64 index) const {
-    if (!entries.keys) return write(place, key, index);
+  // Results that are yet to be sorted wait in the entries.
+  DEVICE void keep(const Entries& entries, u64 place, typename K::Key key, u64 index) const {
     global<Bits>(entries.keys)[number * results.k + place] = key;
     store_index(entries.indices, results.wide_indices, number * results.k + place, index);
   }

@@ -7,7 +7,7 @@ template <class Bits>
 class Tournament {
   using K = Keys<Bits>;
   using Key = typename K::Key;
-  static constexpr u32 LANES = K::LANES;
+  static constexpr u32 LANES = K::LANES, WARPS = TOURNAMENT_THREADS / 32;
   static constexpr int TALLEST = LANES == 2 ? 10 : LANES == 4 ? 5 : LANES == 8 ? 4 : 3;
   static_assert(LONGEST_TOURNAMENT == 1024);
 
@@ -41,7 +41,7 @@ class Tournament {
   template <class Piece>
   DEVICE void fetch(i64 stride) const {
     constexpr int IN_FLIGHT = 16;
-    const Cells all = cells(p.pieces, p.side_by_side);
+    const Cells all = cells(p.pieces, false);
     for (u32 first = lane_id(); first - lane_id() < all.count; first += 32 * IN_FLIGHT) {
       Piece pieces[IN_FLIGHT];
       u32 places[IN_FLIGHT];
@@ -61,6 +61,31 @@ class Tournament {
         pieces[i] = __ldg(global<const Piece>(__shfl_sync(ALL_LANES, row.address, number) + column * stride));
       });
       in_halves([&](int i) { reinterpret_cast<Piece*>(memory)[places[i]] = pieces[i]; });
+    }
+  }
+
+  // The block loads all its rows together, with neighbouring threads on neighbouring rows. Whole lines keep
+  // more bytes in flight.
+  DEVICE void fetch_side_by_side(u64 blocks_first_row) const {
+    constexpr int IN_FLIGHT = sizeof(Bits) < 8 ? 32 : 16;
+    const u32 loaded = threadIdx.x & WARPS * width - 1, step = 32 >> p.log_rows;
+    if (blocks_first_row + loaded >= p.input.rows) return;
+    const auto row = Row<Bits>::of(p.input, blocks_first_row + loaded);
+    Bits* const to = reinterpret_cast<Bits*>(dynamic_shared + loaded * p.pitch);
+    const u32 n = row.n;
+    const i64 stride = p.input.reduced.strides[0];
+#pragma unroll 1
+    for (u32 first = threadIdx.x / WARPS >> p.log_rows; first < n; first += IN_FLIGHT * step) {
+      Bits values[IN_FLIGHT] = {};
+      u64 next = row.address + first * stride;
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; i++, next += step * stride) {
+        if (first + i * step < n) values[i] = __ldg(global<const Bits>(next));
+      }
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; i++) {
+        if (first + i * step < n) to[first + i * step] = values[i];
+      }
     }
   }
 
@@ -163,13 +188,19 @@ class Tournament {
   DEVICE explicit Tournament(const TournamentParams& p) : p(p) {}
 
   DEVICE void run() {
-    const u32 warps = blockDim.x / 32;
-    for (first_row = u64{blockIdx.x} * warps + warp << p.log_rows; first_row < p.input.rows;
-         first_row += u64{gridDim.x} * warps << p.log_rows) {
+    for (u64 first = u64{blockIdx.x} * WARPS << p.log_rows; first < p.input.rows;
+         first += u64{gridDim.x} * WARPS << p.log_rows) {
+      if (p.side_by_side) {
+        __syncthreads();
+        fetch_side_by_side(first);
+        __syncthreads();
+      }
+      first_row = first + (warp << p.log_rows);
+      if (first_row >= p.input.rows) continue;
       rows = lesser<u64>(p.input.rows - first_row, width);
       row = Row<Bits>::of(p.input, first_row + lesser(mine, rows - 1));
       if (mine >= rows) row.n = 0;
-      p.in_packets ? fetch<uint4>(16) : fetch<Bits>(p.input.reduced.strides[0]);
+      if (!p.side_by_side) p.in_packets ? fetch<uint4>(16) : fetch<Bits>(p.input.reduced.strides[0]);
       __syncwarp();
       build();
       if (lane_id() < rows) play();

@@ -19,13 +19,12 @@ DEVICE void block_for_each_row(const ChooseParams& p) {
 
 // A block loads several rows together, with neighbouring threads on neighbouring rows. Each row then has its
 // own warps.
-template <class Bits>
+template <class Bits, class Chooser>
 DEVICE void side_by_side(const ChooseParams& p) {
   const u32 threads = p.grouping.threads, log_threads = bit_width(threads - 1),
             rows = blockDim.x >> log_threads;
   const auto chooser_of = [&](u32 group) {
-    return LongChooser<Bits, true>(dynamic_shared + group * (p.grouping.bytes / 16), threads,
-                                   p.grouping.key_bytes);
+    return Chooser(dynamic_shared + group * (p.grouping.bytes / 16), threads, p.grouping.key_bytes);
   };
   for (u64 first = u64{blockIdx.x} * rows; first < p.input.rows; first += u64{gridDim.x} * rows) {
     if (const u32 loaded = threadIdx.x & rows - 1; first + loaded < p.input.rows) {
@@ -54,6 +53,18 @@ DEVICE void with_short_runs(const ChooseParams& p) {
   block_for_each_row<Bits, ShortChooser<Bits>>(p);
 }
 
+template <class Bits>
+DEVICE void across_with_long_runs(const ChooseParams& p) {
+  side_by_side<Bits, LongChooser<Bits, true>>(p);
+}
+
+// Only for groups of one warp.
+template <class Bits>
+DEVICE void across_with_short_runs(const ChooseParams& p) {
+  side_by_side<Bits, ShortChooser<Bits>>(p);
+}
+
 KERNEL_FOR_EACH_WIDTH(topk_whole_long, ChooseParams, with_long_runs, 1024)
 KERNEL_FOR_EACH_WIDTH(topk_whole_short, ChooseParams, with_short_runs, 1024)
-KERNEL_FOR_EACH_WIDTH(topk_whole_across, ChooseParams, side_by_side, 1024)
+KERNEL_FOR_EACH_WIDTH(topk_whole_across_long, ChooseParams, across_with_long_runs, 1024)
+KERNEL_FOR_EACH_WIDTH(topk_whole_across_short, ChooseParams, across_with_short_runs, 1024)

@@ -40,12 +40,16 @@ modules! {
     TOPK_TOURNAMENT = "topk_tournament" ["8" "16" "32" "64"];
     TOPK_WHOLE = "topk_whole" [
         "short_8" "short_16" "short_32" "short_64" "long_8" "long_16" "long_32" "long_64"
-        "across_8" "across_16" "across_32" "across_64"
+        "across_short_8" "across_short_16" "across_short_32" "across_short_64"
+        "across_long_8" "across_long_16" "across_long_32" "across_long_64"
     ];
     TOPK_DESCEND = "topk_descend" [
         "short_8" "short_16" "short_32" "short_64" "long_8" "long_16" "long_32" "long_64"
     ];
     TOPK_CLUSTER = "topk_cluster" ["8" "16" "32" "64"];
+    TOPK_SPREAD = "topk_spread" [
+        "short_8" "short_16" "short_32" "short_64" "long_8" "long_16" "long_32" "long_64"
+    ];
     TOPK_CHUNKS = "topk_chunks" [
         "along_8" "along_16" "along_32" "along_64" "across_8" "across_16" "across_32" "across_64"
     ];
@@ -65,6 +69,9 @@ modules! {
         "32_median6" "32_median10" "32_median16" "32_median20" "32_median26" "32_median32" "32_median50"
     ];
     SELECT_HISTOGRAM = "select_histogram" ["8" "16" "32" "64"];
+    SELECT_SPREAD = "select_spread" [
+        "short_8" "short_16" "short_32" "short_64" "long_8" "long_16" "long_32" "long_64"
+    ];
     SELECT_BRACKET = "select_bracket" ["8" "16" "32" "64"];
     SELECT_COLUMNS = "select_columns" [
         "pivots_8" "pivots_16" "pivots_32" "pivots_64" "sift_8" "sift_16" "sift_32" "sift_64"

@@ -27,8 +27,11 @@ fn is_set(variable: &str) -> bool {
 }
 
 static ALWAYS_PORTABLE: Lazy<bool> = Lazy::new(|| is_set("FERROSTAT_PORTABLE"));
-/// Makes every sampled bracket miss, so that tests reach the fallback.
-static FORCE_FALLBACK: Lazy<bool> = Lazy::new(|| is_set("FERROSTAT_FORCE_FALLBACK"));
+/// How many of each row's sampled brackets are placed to miss, so that tests reach the fallbacks.
+static FORCED_MISSES: Lazy<u32> = Lazy::new(|| {
+    const VARIABLE: &str = "FERROSTAT_FORCE_FALLBACK";
+    if std::env::var_os(VARIABLE).is_some_and(|value| value == "2") { 2 } else { is_set(VARIABLE).into() }
+});
 
 pub fn portable_plan(problem: &Problem, workspace: usize) -> Vec<Launch> {
     plan::plan(problem, &Gpu::PORTABLE, workspace)

@@ -2,7 +2,9 @@
 
 use super::kernels;
 use super::params::batchnorm::*;
-use super::params::common::{Input, MOST_CLUSTER_BLOCKS, MarkTable};
+use super::params::common::{
+    Input, MOST_CLUSTER_BLOCKS, SPREAD_BINS, SPREAD_ROUND_BYTES, SPREAD_SLOT_BYTES, Sharing, SurvivorTable,
+};
 use super::params::select::*;
 use super::params::topk::*;
 use super::plan::{self, Gpu, Launch, Schedule};
@@ -114,13 +116,24 @@ fn list_pieces(p: &BracketParams, lists: u64, size: u64) -> Vec<Piece> {
     ]
 }
 
-fn marks_piece(marks: MarkTable, input: &Input, size: u64) -> Piece {
-    let packets = (input.n * size).div_ceil(16) + 1;
-    assert!(
-        marks.address == 0 || marks.pitch >= 4 + packets.next_multiple_of(256) / 8,
-        "marks cover the row"
-    );
-    (marks.address, input.rows * marks.pitch)
+fn survivor_pieces(table: SurvivorTable, input: &Input, size: u64) -> [Piece; 3] {
+    let tile = 32 * (u64::from(STAGE_BYTES) / size).min(64);
+    assert!(table.room == 0 || table.tiles * tile >= input.n + 16 / size - 1, "tiles cover the row");
+    let slots = input.rows * table.tiles * table.room;
+    [(table.counts, input.rows * (1 + table.tiles)), (table.values, slots * size), (table.places, slots * 2)]
+}
+
+fn sharing_piece(launch: &Launch, sharing: Sharing, teams: u64, n: u64, size: u64) -> Piece {
+    let (blocks, stretch) = (u64::from(sharing.blocks.value), u64::from(sharing.stretch));
+    assert!(blocks * stretch >= n && u64::from(launch.blocks) == blocks * teams);
+    assert!(stretch <= u64::from(launch.threads) * (128 / size).min(32), "the threads hold a stretch");
+    if launch.schedule == Schedule::Cooperative {
+        assert!((blocks - 1) * stretch < n && blocks < 256 && launch.threads >= 256);
+        let rounds = (8 * size).div_ceil(SPREAD_BINS.ilog2().into());
+        let slots = blocks.next_multiple_of(2) * u64::from(SPREAD_SLOT_BYTES);
+        assert!(u64::from(sharing.pitch) >= slots + rounds * u64::from(SPREAD_ROUND_BYTES));
+    }
+    (sharing.memory, teams * u64::from(sharing.pitch))
 }
 
 fn bracket_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
@@ -133,9 +146,9 @@ fn bracket_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
     assert!(p.gather_pitch >= p.targets.count * p.gather_capacity);
     let bins = if p.targets.count > 1 { MOST_BRACKETS << LOG_BINS_FOR_EACH } else { 1 << LOG_BINS_FOR_ONE };
     let mut pieces = list_pieces(&p, if p.sifted == 0 { warps } else { p.input.rows }, size);
-    assert!(p.marks.address == 0 || (p.holds_row == 0 && p.sifted == 0), "only a sweep leaves marks");
+    assert!(p.survivors.room == 0 || p.sifted == 0, "only a sweep keeps survivors");
+    pieces.extend(survivor_pieces(p.survivors, &p.input, size));
     pieces.extend([
-        marks_piece(p.marks, &p.input, size),
         (p.boards, teams * u64::from(BOARD_BYTES + 3 * 8 * bins)),
         (p.progress, blocks * u64::from(PROGRESS_BYTES)),
         (p.gathered, teams * u64::from(p.gather_pitch) * size),
@@ -158,33 +171,42 @@ fn selection_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
         }
         "topk_chunks" => {
             let p: ChunkParams = read(&launch.parameters);
-            level_pieces(&p.levels[..p.depth as usize], p.input.rows, p.input.n, size)
+            level_pieces(
+                &p.levels[..p.depth as usize + p.writes_next as usize],
+                p.input.rows,
+                p.input.n,
+                size,
+            )
         }
         "topk_descend" => {
             let p: ChooseParams = read(&launch.parameters);
             level_pieces(&p.levels[..p.depth as usize], p.input.rows, p.input.n, size)
         }
-        "topk_cluster" => {
-            let p: ClusterParams = read(&launch.parameters);
-            let blocks = u64::from(p.blocks.value);
-            assert!(
-                blocks * u64::from(p.stretch) >= p.input.n
-                    && u64::from(launch.blocks) == blocks * p.input.rows
-            );
-            entries(p.entries, p.input.rows, p.results).into()
+        "select_spread" => {
+            let p: SpreadParams = read(&launch.parameters);
+            vec![sharing_piece(launch, p.sharing, p.input.rows * u64::from(p.targets.count), p.input.n, size)]
+        }
+        "topk_cluster" | "topk_spread" => {
+            let p: TogetherParams = read(&launch.parameters);
+            let mut pieces = Vec::from(entries(p.entries, p.input.rows, p.results));
+            pieces.push(sharing_piece(launch, p.sharing, p.input.rows, p.input.n, size));
+            pieces
         }
         module @ ("topk_filter" | "topk_pick") => {
             let p: FilterParams = read(&launch.parameters);
-            assert!(p.segments.value * p.segment_packets * 16 >= p.input.n * size, "segments cover the row");
+            let (needed, each) = match module {
+                "topk_pick" => (p.survivors.tiles, 1),
+                _ => (p.input.n * size, 16),
+            };
+            assert!(p.segments.value * p.segment_length * each >= needed, "segments cover the row");
             let segments = p.input.rows * p.segments.value;
             assert!(module == "topk_filter" || u64::from(launch.blocks) == segments);
-            let tallies = if module == "topk_pick" { 1 + launch.threads / 32 } else { 1 };
+            assert!(module == "topk_filter" || p.segments.value <= MOST_PICKED_SEGMENTS.into());
+            let tallies = segments + p.input.rows * p.survivors.tiles;
             let mut pieces = Vec::from(entries(p.entries, p.input.rows, p.results));
-            pieces.extend([
-                (p.thresholds, p.input.rows * size),
-                (p.counts, segments * u64::from(tallies) * 16),
-                marks_piece(p.marks, &p.input, size),
-            ]);
+            pieces
+                .extend([(p.thresholds, p.input.rows * size), (p.counts, tallies * u64::from(TALLY_BYTES))]);
+            pieces.extend(survivor_pieces(p.survivors, &p.input, size));
             pieces
         }
         "topk_sort" => {
@@ -202,11 +224,12 @@ fn batchnorm_pieces(launch: &Launch, saved: usize, records: usize, max_sms: u32)
     }
     let p: NormParams = read(&launch.parameters);
     let (tiling, channels, parts) = (p.tiling, u64::from(p.channels), u64::from(p.tiling.parts));
+    let folds = u64::from(tiling.folds);
     let per_pass = if name(launch).ends_with("scalar") { SCALAR_PACKETS } else { PASS_PACKETS };
     let (items, slots) = match launch.kernel.module_name().to_str().unwrap() {
         "batchnorm_forward" => (GROUP_PACKETS, parts + 1),
         "batchnorm_backward" => (GROUP_PACKETS / 2, parts + 1),
-        "batchnorm_reduce" => (per_pass, if parts > 1 { parts } else { 0 }),
+        "batchnorm_reduce" => (per_pass, if parts * folds > 1 { parts * folds } else { 0 }),
         "batchnorm_ragged" => {
             (per_pass, if parts > 1 && name(launch).contains("reduce") { parts } else { 0 })
         }
@@ -216,7 +239,7 @@ fn batchnorm_pieces(launch: &Launch, saved: usize, records: usize, max_sms: u32)
         "batchnorm_apply" => (per_pass, 0),
         _ => return Vec::new(),
     };
-    assert!(u64::from(tiling.slices) * u64::from(tiling.slice_channels.value) >= channels);
+    assert!(u64::from(tiling.slices) * u64::from(tiling.slice_channels.value) >= channels * folds);
     let reached = parts * u64::from(tiling.groups) * u64::from(items * tiling.loaders);
     assert!(reached >= tiling.packets && tiling.loaders <= launch.threads, "the blocks cover a slice");
     assert!(u64::from(tiling.slices) * parts + u64::from(launch.blocks) < 1 << 32, "shares count in 32 bits");

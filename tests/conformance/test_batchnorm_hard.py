@@ -143,3 +143,9 @@ def test_bits_repeat(backend, case):
 @pytest.mark.parametrize("shape", [(32, 1, 1473), (400_001, 2), (3, 2, 100_001)], ids=str)
 def test_a_stray_first_value_costs_float64_no_precision(backend, shape):
     BatchNorm(shape, dtype="f64", data="outlier_first").run(backend)
+
+
+@pytest.mark.parametrize("options", [{}, {"cuts": (1,)}, {"mask": "dense"}, {"layout": "offset"}], ids=str)
+@pytest.mark.parametrize("shape", [(194, 458), (2000, 512), (9000, 301)], ids=str)
+def test_a_stray_first_value_costs_a_long_sum_no_precision(backend, shape, options):
+    BatchNorm(shape, data="outlier_first", max_sms=1, **options).run(backend)

@@ -15,8 +15,15 @@ LENGTHS = (
     *(2049, 4096, 8193, 10_000, 16_385, 32_768, 50_000),
     *(65_537, 131_072, 300_007),
 )
-# One shape for each way of holding a row: a thread, a warp, a block, many blocks, and leading axes.
-CLASSES = [((301, 9), 1), ((67, 250), 1), ((5, 6002), 1), ((2, 200_002), 1), ((20, 515), 0), ((9000, 6), 0)]
+CLASSES = [
+    ((301, 9), 1),  # A thread for each row.
+    ((67, 250), 1),  # A warp.
+    ((5, 6002), 1),  # A block.
+    ((2, 200_002), 1),  # Spread over many blocks.
+    ((49, 66_002), 1),  # A bracket.
+    ((20, 515), 0),
+    ((9000, 6), 0),
+]
 
 
 def sizes():
@@ -24,7 +31,15 @@ def sizes():
     for n in LENGTHS:
         for kind in KINDS:
             yield variety.select(rng, (rng.choice([1, 3, min(3001, 700_000 // n)]), n), (1,), kind)
-    for shape in [(1, 1_000_003), (3, 700_000), (1, 4_200_000), (2500, 2047), (1100, 5001), (140, 40_000)]:
+    for shape in [
+        (1, 1_000_003),
+        (3, 700_000),
+        (1, 4_200_000),
+        (1, 4_400_000),
+        (2500, 2047),
+        (1100, 5001),
+        (140, 40_000),
+    ]:
         for kind in ("median", rng.choice(KINDS[1:])):
             yield variety.select(rng, shape, (1,), kind, layout=rng.choice(["dense", "offset"]))
     yield Median((300_001, 3), axes=(1,), index_dtype="i64")

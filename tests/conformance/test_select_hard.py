@@ -90,12 +90,17 @@ def test_a_bad_q_on_the_device_gives_nan(gpu_backend, n):
 
 
 def long_rows(backend):
+    """Rows that fit in the registers of a large GPU have a bracket only in the portable plan."""
     for case in [
         *(
-            Median((1_000_003,), data=name)
+            Median((4_400_003,), data=name)
             for name in ("random", "sorted", "constant", "half_zero", "low_bits")
         ),
-        *(Median((3, 200_001), axes=(1,), dtype=name, mean=True) for name in ("u8", "f16", "f64", "i64")),
+        *(Median((49, 70_001), axes=(1,), dtype=name, mean=True) for name in ("u8", "f16", "f64", "i64")),
+        Median((70_000, 70), axes=(0,), index_dtype="i64"),
+        Quantile((70_000, 130), 2, axes=(0,), dtype="bf16", data="nan", skip_nan=True),
+        Quantile((17, 70_001), 3, axes=(1,)),
+        TopK((4_400_003,), 40_000),
         Median((2, 300_000), axes=(1,), data="nan", skip_nan=True, index_dtype="i64"),
         Median((150, 20_000), axes=(1,), index_dtype="i32"),
         Median((200_000, 6), axes=(0,)),
@@ -109,5 +114,6 @@ def long_rows(backend):
         case.run(backend)
 
 
-def test_missed_brackets_fall_back(backend):
-    isolated.run(long_rows, backend, FERROSTAT_FORCE_FALLBACK="1")
+@pytest.mark.parametrize("misses", ["1", "2"])
+def test_missed_brackets_fall_back(gpu_backend, misses):
+    isolated.run(long_rows, gpu_backend, FERROSTAT_FORCE_FALLBACK=misses)

@@ -38,6 +38,14 @@ def test_row_counts_around_the_multiprocessors(backend, rows):
     TopK((rows, 9001), 50, dtype="f16").run(backend)
 
 
+@pytest.mark.parametrize("unsorted", [False, True])
+def test_winners_that_crowd_some_stretches(backend, unsorted):
+    """As a few layers' gradients do. Their tiles have from no survivors to more than there is room for."""
+    n = 4_400_001
+    values = np.random.default_rng(0).standard_normal(n, np.float32) * (1 + np.sin(np.arange(n) / 9e4) ** 40)
+    TopK((n,), 44_000, values=values.round(2), unsorted=unsorted, layout="offset").run(backend)
+
+
 def test_padding_is_not_data(backend):
     results = TopK((5,), 3, values=[0.5, *[-np.inf] * 4]).run(backend)
     assert results["indices"].tolist() == [0, 1, 2]

@@ -38,8 +38,14 @@ pub struct Tiling {
     pub packets: u64,
     /// Packets between one row of a slice and the next.
     pub gap: u32,
-    /// Elements after the last whole packet. Only a tensor that is one slice has any.
+    /// So many of the tensor's rows are taken as one, to fill whole packets. The slices count each channel as often.
+    pub folds: u32,
+    /// Of dense tensors, and the elements that follow them.
+    pub whole_packets: u32,
     pub tail: u32,
+    /// Whose lanes have the tail's channels.
+    pub tail_slice: u32,
+    pub tail_thread: u32,
 
     pub slices: u32,
     pub parts: u32,

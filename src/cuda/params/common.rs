@@ -78,14 +78,21 @@ pub struct Input {
     pub reduced: Layout,
 }
 
-/// For each row, a bit for each packet that may hold one of the top k. Address 0 is absent.
+/// The values of each tile of each row that may be among the top k.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct MarkTable {
-    pub address: u64,
-    /// Bytes from one row to the next.
-    pub pitch: u64,
+pub struct SurvivorTable {
+    /// For each row a flag, and then a byte for each tile.
+    pub counts: u64,
+    pub values: u64,
+    pub places: u64,
+    /// In a row.
+    pub tiles: u64,
+    /// For each tile. 0 if there is no table.
+    pub room: u64,
 }
+
+pub const MOST_SURVIVORS: u32 = 128;
 
 /// How a block's shared memory is divided among its groups, each of which works on one row.
 #[repr(C)]
@@ -110,3 +117,25 @@ pub const SCRATCH_HEADER_BYTES: u32 = 32;
 pub const SCRATCH_WARP_BYTES: u32 = 16;
 pub const MOST_BINS: u32 = 2048;
 pub const LIST_BYTES_PER_THREAD: u32 = 8;
+
+/// A thread's bins, where it holds a long run of keys and a short one.
+pub const LONG_RUN_BINS: u32 = 8;
+pub const SHORT_RUN_BINS: u32 = 4;
+
+/// How a team of blocks holds a row.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Sharing {
+    /// For each team that is no cluster: a slot for each block, then each round's histogram.
+    pub memory: u64,
+    pub blocks: SmallDivisor,
+    /// Bytes from one team's memory to the next.
+    pub pitch: u32,
+    /// The values of the row that each block takes.
+    pub stretch: u32,
+}
+
+pub const SPREAD_BINS: u32 = 2048;
+/// A histogram, and a line for what announces it.
+pub const SPREAD_ROUND_BYTES: u32 = 4 * SPREAD_BINS + 128;
+pub const SPREAD_SLOT_BYTES: u32 = 64;

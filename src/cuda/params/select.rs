@@ -1,4 +1,4 @@
-use super::common::{Grouping, Input, MarkTable};
+use super::common::{Grouping, Input, Sharing, SmallDivisor, SurvivorTable};
 use bytemuck::{Pod, Zeroable};
 
 pub const TARGET_LOWER_MEDIAN: u32 = 0;
@@ -24,6 +24,8 @@ pub const MOST_NETWORK: usize = 64;
 pub const MOST_BRACKETS: u32 = 4;
 pub const LOG_BINS_FOR_ONE: u32 = 10;
 pub const LOG_BINS_FOR_EACH: u32 = 9;
+/// The samples that it draws from a row before it does without a bracket.
+pub const ATTEMPTS: u32 = 2;
 /// Shared memory in which a thread of the bracket kernel keeps its packets, and its part of the sample.
 pub const STAGE_BYTES: u32 = 128;
 pub const BOARD_BYTES: u32 = 256;
@@ -46,7 +48,7 @@ pub struct Sifted {
     pub tie_indices: [u32; 2],
     /// The candidates, also those that did not fit the list.
     pub length: u32,
-    pub unused: u32,
+    pub attempt: u32,
 }
 
 /// What a launch looks for in each row, and where the results go.
@@ -85,6 +87,16 @@ pub struct SelectParams {
     pub input: Input,
     pub targets: Targets,
     pub grouping: Grouping,
+    /// So many blocks load the same rows, and share out the targets.
+    pub copies: SmallDivisor,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct SpreadParams {
+    pub input: Input,
+    pub targets: Targets,
+    pub sharing: Sharing,
 }
 
 #[repr(C)]
@@ -103,26 +115,27 @@ pub struct BracketParams {
     pub progress: u64,
     /// For each row, if the rows are sifted side by side. A row then has one list, and its positions are indices.
     pub sifted: u64,
-    /// Takes the packets that have a value on the near side of a rank's bracket, or inside it.
-    pub marks: MarkTable,
+    /// Takes the values on the near side of a rank's bracket, or inside it.
+    pub survivors: SurvivorTable,
     pub list_capacity: u32,
     pub gather_capacity: u32,
     pub parts: u32,
     pub log_samples: u32,
-    /// With `progress`: 0 clears the boards, and each later launch takes one step.
+    /// With `progress`: 0 clears the boards, and each later launch takes one step. For sifting: the attempt.
     pub launch: u32,
 
     /// Staging buffers for each warp.
     pub stages: u32,
-    /// Whether each warp keeps its only tile in the second staging buffer.
-    pub holds_row: u32,
-
+    /// The tiles that a warp asks L2 for before the pivots are known.
+    pub tiles_ahead: u32,
     /// Whether each block of a team draws only a share of the sample.
     pub shares_sample: u32,
     /// Where in dynamic shared memory the scratch starts, after the sample or the gathered keys.
     pub scratch_packet: u32,
     /// Keys from one team's `gathered` to the next.
     pub gather_pitch: u32,
-    /// Half the bracket's width, in standard deviations of a sample's rank. Negative makes it miss.
-    pub sigmas: f64,
+    /// Half the bracket's width, in standard deviations of a sample's rank.
+    pub sigmas: f32,
+    /// For tests: so many attempts place their bracket to miss.
+    pub forced_misses: u32,
 }

@@ -1,4 +1,4 @@
-use super::common::{Divisor, Grouping, Input, MarkTable, SmallDivisor};
+use super::common::{Divisor, Grouping, Input, Sharing, SurvivorTable};
 use bytemuck::{Pod, Zeroable};
 
 pub const MOST_LEVELS: usize = 6;
@@ -8,15 +8,13 @@ pub const LONGEST_CHUNK_PACKETS: u32 = 128;
 pub const STREAM_THREADS: u32 = 256;
 /// The packets that a thread takes at a time when it filters a row.
 pub const FILTER_PACKETS: u32 = 4;
+pub const TALLY_BYTES: u32 = 16;
+pub const MOST_PICKED_SEGMENTS: u32 = 512;
 /// The results that a block sorts by itself.
 pub const SORT_TILE: u32 = 2048;
 pub const SORT_THREADS: u32 = 512;
-/// A thread's bins, where it holds a long run of keys and a short one.
-pub const LONG_RUN_BINS: u32 = 8;
-pub const SHORT_RUN_BINS: u32 = 4;
-
-/// What the blocks of a cluster tell each other in a round, besides a 16-bit total for each bin.
-pub const SHEET_BYTES: u32 = 512;
+/// What the blocks of a cluster tell each other in a round, besides a 16-bit total for each thread and bin.
+pub const SHEET_BYTES: u32 = 64;
 pub const TOURNAMENT_THREADS: u32 = 128;
 pub const LONGEST_TOURNAMENT: u32 = 1024;
 
@@ -46,13 +44,15 @@ pub struct Level {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct ChunkParams {
     pub input: Input,
-    /// The kernel writes the last of `depth` levels.
+    /// The kernel writes level `depth`.
     pub levels: [Level; MOST_LEVELS],
     pub depth: u32,
     /// Whether L2 should keep what is read.
     pub cached: u32,
     /// Pieces of work in a row.
     pub spans: Divisor,
+    /// Whether it writes the next level too. A chunk of that then lies within a span.
+    pub writes_next: u64,
 }
 
 #[repr(C)]
@@ -71,15 +71,12 @@ pub struct ChooseParams {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct ClusterParams {
+pub struct TogetherParams {
     pub input: Input,
     pub results: Results,
     /// Absent if the results need no sorting.
     pub entries: Entries,
-    pub blocks: SmallDivisor,
-    /// The values of a row that each block takes.
-    pub stretch: u32,
-    pub unused: u32,
+    pub sharing: Sharing,
 }
 
 #[repr(C)]
@@ -117,11 +114,12 @@ pub struct FilterParams {
     /// Each row's k-th key, in ascending order's terms, and what turns that into the input's order.
     pub thresholds: u64,
     pub invert: u64,
-    pub marks: MarkTable,
-    /// For each segment: how many keys beat the threshold, and how many equal it. With marks, each warp's follow.
+    pub survivors: SurvivorTable,
+    /// For each segment: how many keys beat the threshold, and how many equal it. With survivors, each tile's follow.
     pub counts: u64,
     pub segments: Divisor,
-    pub segment_packets: u64,
+    /// In packets, or with survivors in tiles.
+    pub segment_length: u64,
     /// Absent if the results need no sorting.
     pub entries: Entries,
 }

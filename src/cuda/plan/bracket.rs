@@ -1,20 +1,22 @@
 //! Ranks in rows too long for shared memory.
 
 use super::{ALIGNMENT, Arena, Gpu, Launch, rows};
-use crate::cuda::params::common::{Input, MarkTable};
+use crate::cuda::params::common::{Input, SurvivorTable};
 use crate::cuda::params::select::*;
-use crate::cuda::{FORCE_FALLBACK, kernels};
+use crate::cuda::{FORCED_MISSES, kernels};
 use crate::problem::{DType, Rows};
 use bytemuck::Zeroable;
 
 /// One row in 2,000 misses its bracket. With 8,192 samples, a median's bracket holds 4% of the row.
-const SIGMAS: f64 = 3.5;
+const SIGMAS: f32 = 3.5;
 /// One in 30,000, where a single miss would hold up a call on many rows.
-const SIGMAS_FOR_MANY: f64 = 4.2;
+const SIGMAS_FOR_MANY: f32 = 4.2;
 /// The kernel's static shared memory, rounded up.
 const STATIC_BYTES: u64 = 14 << 10;
 const STAGE: u64 = STAGE_BYTES as u64;
 const MOST_SAMPLES: u64 = 16_384;
+/// Below this, the launches of a second attempt at sifting cost every call more than they save the rare one.
+const SIFTS_AGAIN_BYTES: u64 = 16 << 20;
 
 /// A share of the workspace. Any plan divides what there is, and gives the candidates' lists the rest.
 pub struct Bracket {
@@ -34,12 +36,17 @@ struct Teams {
     stepwise: bool,
 }
 
+/// The values that a warp takes at a time.
+pub fn tile(dtype: DType) -> u64 {
+    32 * (STAGE / dtype.size()).min(64)
+}
+
 fn board_bytes(bins: u32) -> u64 {
     u64::from(BOARD_BYTES + 3 * 8 * bins)
 }
 
 impl Bracket {
-    /// It leaves `spared` bytes of its share, at most a 64th of the input, to its caller.
+    /// It leaves `spared` bytes of its share, about a 13th of the input, to its caller.
     pub fn new(rows: &Rows, spared: u64, arena: &mut Arena) -> Self {
         // Just under an eighth of the input, and room for the blocks' own state.
         let input_bytes = rows.count() * rows.n() * rows.dtype.size();
@@ -54,11 +61,6 @@ impl Bracket {
         if self.side_by_side { 1 } else { MOST_BRACKETS.into() }
     }
 
-    /// The values that a thread takes at a time.
-    fn tile(&self) -> u64 {
-        (STAGE / self.dtype.size()).min(64)
-    }
-
     fn teams(&self, gpu: &Gpu, input: &Input, board_bytes: u64) -> Teams {
         let (size, sms, shared) = (self.dtype.size(), u64::from(gpu.sms), u64::from(gpu.shared_bytes));
         // An SM has registers for 512 threads. A small input gains more from more SMs, and with rows to spare,
@@ -68,7 +70,7 @@ impl Bracket {
             if shared >= 512 * STAGE + STATIC_BYTES && input.rows <= sms && !small { 512 } else { 256 };
         let stages = ((shared * threads / 512).saturating_sub(STATIC_BYTES) / (threads * STAGE)).clamp(1, 2);
         let most_blocks = if gpu.cooperative && input.rows <= sms { sms } else { 2 * sms };
-        let parts = (most_blocks / input.rows).min(input.n.div_ceil(threads * self.tile())).max(1);
+        let parts = (most_blocks / input.rows).min(input.n.div_ceil(threads / 32 * tile(self.dtype))).max(1);
         let team_bytes =
             board_bytes + (input.n / 8).min(MOST_SAMPLES) * size + parts * u64::from(PROGRESS_BYTES);
         let parts = if input.rows * team_bytes <= self.bytes / 4 * 3 { parts } else { 1 };
@@ -84,19 +86,18 @@ impl Bracket {
         }
     }
 
-    fn holds_row(&self, teams: &Teams, input: &Input) -> bool {
-        let fits_chip =
-            !teams.stepwise && teams.stages == 2 && input.n <= teams.parts * teams.threads * self.tile();
-        fits_chip && !*FORCE_FALLBACK
+    /// Whether a warp sweeps each row, and so can keep its survivors.
+    pub fn sweeps(&self, input: &Input) -> bool {
+        !self.side_by_side || input.lengths != 0
     }
 
-    /// Whether the search for one target sweeps each row, and so can leave marks.
-    pub fn sweeps(&self, gpu: &Gpu, input: &Input) -> bool {
-        !self.side_by_side
-            && !self.holds_row(&self.teams(gpu, input, board_bytes(1 << LOG_BINS_FOR_ONE)), input)
-    }
-
-    pub fn launches(&self, gpu: &Gpu, input: Input, targets: Targets, marks: MarkTable) -> Vec<Launch> {
+    pub fn launches(
+        &self,
+        gpu: &Gpu,
+        input: Input,
+        targets: Targets,
+        survivors: SurvivorTable,
+    ) -> Vec<Launch> {
         let (size, width, several) = (self.dtype.size(), rows::width(self.dtype), targets.count > 1);
         let (module, log_bins, all_bins) = if several {
             (&kernels::SELECT_BRACKETS, LOG_BINS_FOR_EACH, MOST_BRACKETS << LOG_BINS_FOR_EACH)
@@ -104,15 +105,13 @@ impl Bracket {
             (&kernels::SELECT_BRACKET, LOG_BINS_FOR_ONE, 1 << LOG_BINS_FOR_ONE)
         };
         let board_bytes = board_bytes(all_bins);
-        let teams = self.teams(gpu, &input, board_bytes);
-        let holds_row = !several && self.holds_row(&teams, &input);
-        let Teams { count: teams, parts, threads, stages, stepwise } = teams;
+        let Teams { count: teams, parts, threads, stages, stepwise } = self.teams(gpu, &input, board_bytes);
         let blocks = teams * parts;
-        let sifts = self.side_by_side && !holds_row && input.lengths == 0;
+        let sifts = !self.sweeps(&input);
 
         // The staging memory first holds the sample, and last the gathered keys, each beside scratch.
         let shared_bytes = stages * threads * STAGE;
-        let key_bytes = shared_bytes / if holds_row { 2 } else { 1 } - threads * STAGE / 2;
+        let key_bytes = shared_bytes - threads * STAGE / 2;
         let room = 1 << (key_bytes / size).min(MOST_SAMPLES).ilog2();
         // A larger sample takes longer, and leaves fewer candidates. With their indices, those of a smaller one
         // than 8,192 would overflow the lists.
@@ -124,15 +123,16 @@ impl Bracket {
             _ => 2048,
         };
         let samples: u64 = wanted.min(room).min(1 << (input.n / 8).max(1024).ilog2());
-        let shares_sample = parts > 1 && !holds_row && !sifts && samples > 2048;
+        let shares_sample = parts > 1 && !sifts && samples > 2048;
         let gather_capacity = (input.n / 512).clamp(64, room) / 16 * 16;
         let gather_pitch =
             (u64::from(targets.count) * gather_capacity).max(if shares_sample { samples } else { 0 });
+        let tiles_ahead = (gpu.l2_bytes / 2 / (blocks * threads * STAGE)).min(3);
         let mut arena = Arena { next: self.start };
         let mut p = BracketParams {
             input,
             targets,
-            marks,
+            survivors,
             boards: if parts > 1 { arena.take(teams * board_bytes) } else { 0 },
             progress: if stepwise { arena.take(blocks * u64::from(PROGRESS_BYTES)) } else { 0 },
             sifted: if sifts { arena.take(input.rows * size_of::<Sifted>() as u64) } else { 0 },
@@ -140,64 +140,62 @@ impl Bracket {
             gather_pitch: gather_pitch as u32,
             gather_capacity: gather_capacity as u32,
             parts: parts as u32,
-            holds_row: holds_row.into(),
+            tiles_ahead: tiles_ahead as u32,
             stages: stages as u32,
             shares_sample: shares_sample.into(),
             scratch_packet: (key_bytes / 16) as u32,
             log_samples: samples.ilog2(),
-            sigmas: if *FORCE_FALLBACK {
-                -1.0
-            } else if teams < input.rows {
-                SIGMAS_FOR_MANY
-            } else {
-                SIGMAS
-            },
+            sigmas: if teams < input.rows { SIGMAS_FOR_MANY } else { SIGMAS },
+            forced_misses: *FORCED_MISSES,
             ..Zeroable::zeroed()
         };
         let lists = if sifts { input.rows } else { blocks * threads / 32 };
-        // Beside narrow keys, positions would overflow the lists of a large input. Its index costs another read.
-        let keeps_positions =
-            targets.indices != 0 && (size >= 4 || input.rows * input.n < 1 << 24 || teams * 2 <= input.rows);
-        let position_bytes = if keeps_positions { 4 } else { 0 };
         let left = (self.start + self.bytes).checked_sub(arena.next + 2 * ALIGNMENT).expect("the state fits");
+        // Beside narrow keys, positions may overflow the lists. An index then costs part of another read.
+        let values = input.n / if sifts { 1 } else { parts * threads / 32 };
+        let candidates = values as f64 * 1.1 * f64::from(p.sigmas) / (samples as f64).sqrt();
+        let has_room = (left / lists / (size + 4)) as f64 >= candidates + 4.0 * candidates.sqrt();
+        let keeps_positions = targets.indices != 0 && (size >= 4 || has_room);
+        let position_bytes = if keeps_positions { 4 } else { 0 };
         let list_capacity = (left / lists / (size + position_bytes)).min(1 << 31) / 16 * 16;
         p.list_capacity = list_capacity as u32;
         p.lists = arena.take(lists * list_capacity * size);
         p.positions = if keeps_positions { arena.take(lists * list_capacity * position_bytes) } else { 0 };
 
-        let mut launches = Vec::new();
-        if sifts {
-            let pivots = kernels::SELECT_COLUMNS.variant(&["pivots_", width]);
-            // A list that overflows sends one block through a strided row, so it gets the largest sample that fits.
-            let (large, scratch) = (MOST_SAMPLES.min(1 << (input.n / 4).max(1024).ilog2()), 512 * STAGE / 2);
-            let is_tight = keeps_positions && list_capacity < input.n / 14;
-            launches.push(if is_tight && large * size + scratch <= gpu.shared_bytes.into() {
-                let p = BracketParams {
-                    log_samples: large.ilog2(),
-                    scratch_packet: (large * size / 16) as u32,
-                    ..p
-                };
-                Launch::new(pivots, input.rows, 512, &p).shared((large * size + scratch) as u32)
-            } else {
-                Launch::new(pivots, input.rows, threads as u32, &p).shared(shared_bytes as u32)
-            });
-            let bundle = input.rows.min(SIFT_ROWS.into());
-            let stretch = u64::from(SIFT_THREADS) / bundle * u64::from(SIFT_VALUES);
-            let blocks = input.rows.div_ceil(bundle) * input.n.div_ceil(stretch);
-            launches.push(Launch::new(
-                kernels::SELECT_COLUMNS.variant(&["sift_", width]),
-                blocks,
-                SIFT_THREADS,
-                &p,
-            ));
-        }
-        // At worst: clearing, the first sweep, histograms of every bit, the index, and the last decision.
-        let steps = if stepwise { 4 + (8 * size as u32).div_ceil(log_bins) } else { 1 };
+        let attempts = if input.rows * input.n * size < SIFTS_AGAIN_BYTES { 1 } else { ATTEMPTS };
+        let sift = |launch| self.sift(gpu, BracketParams { launch, ..p }, threads, shared_bytes);
+        let mut launches: Vec<_> = (0..if sifts { attempts } else { 0 }).flat_map(sift).collect();
+        // At worst: clearing, each attempt's sweep, histograms of every bit, the index, and the last decision.
+        let steps = if stepwise { 3 + ATTEMPTS + (8 * size as u32).div_ceil(log_bins) } else { 1 };
         launches.extend((0..steps).map(|launch| {
             Launch::new(module.variant(&[width]), blocks, threads as u32, &BracketParams { launch, ..p })
                 .shared(shared_bytes as u32)
                 .cooperative(parts > 1 && !stepwise)
         }));
         launches
+    }
+
+    /// One attempt at the pivots and the first sweep of rows that lie side by side.
+    fn sift(&self, gpu: &Gpu, p: BracketParams, threads: u64, shared_bytes: u64) -> [Launch; 2] {
+        let (size, width, input) = (self.dtype.size(), rows::width(self.dtype), p.input);
+        // Most of a second attempt's blocks would find nothing to do.
+        let most_blocks = if p.launch == 0 { u64::MAX } else { 3 * u64::from(gpu.sms) };
+        let (kernel, blocks) =
+            (kernels::SELECT_COLUMNS.variant(&["pivots_", width]), input.rows.min(most_blocks));
+        // A list that overflows is sifted again, so it gets the largest sample that fits.
+        let (large, scratch) = (MOST_SAMPLES.min(1 << (input.n / 4).max(1024).ilog2()), 512 * STAGE / 2);
+        let is_tight = p.positions != 0 && u64::from(p.list_capacity) < input.n / 14;
+        let pivots = if is_tight && large * size + scratch < gpu.shared_bytes.into() {
+            let p =
+                BracketParams { log_samples: large.ilog2(), scratch_packet: (large * size / 16) as u32, ..p };
+            Launch::new(kernel, blocks, 512, &p).shared((large * size + scratch) as u32)
+        } else {
+            Launch::new(kernel, blocks, threads as u32, &p).shared(shared_bytes as u32)
+        };
+        let bundle = input.rows.min(SIFT_ROWS.into());
+        let stretch = u64::from(SIFT_THREADS) / bundle * u64::from(SIFT_VALUES);
+        // An odd number of blocks shares one bundle's work among all of them.
+        let blocks = (input.rows.div_ceil(bundle) * input.n.div_ceil(stretch)).min((most_blocks - 1) | 1);
+        [pivots, Launch::new(kernels::SELECT_COLUMNS.variant(&["sift_", width]), blocks, SIFT_THREADS, &p)]
     }
 }

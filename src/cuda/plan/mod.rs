@@ -4,7 +4,9 @@ mod batchnorm;
 mod bracket;
 mod onchip;
 mod rows;
+mod run;
 mod select;
+mod spread;
 mod topk;
 
 use super::kernels::Kernel;

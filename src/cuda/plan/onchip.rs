@@ -1,10 +1,10 @@
 //! Ranks in rows that fit in shared memory.
 
 use super::{Gpu, Launch, Schedule, rows};
-use crate::cuda::kernels::Kernel;
+use crate::cuda::kernels;
 use crate::cuda::params::common::*;
+use crate::cuda::params::select::{SelectParams, Targets};
 use crate::problem::Rows;
-use bytemuck::Pod;
 
 /// More would leave an SM too few warps, and fewer would not repay a warp's share of the scans.
 const KEYS_PER_THREAD: u64 = 64;
@@ -12,7 +12,7 @@ const KEYS_PER_THREAD: u64 = 64;
 /// Groups that each hold a row's keys in shared memory.
 #[derive(Clone, Copy)]
 pub struct OnChip {
-    pub grouping: Grouping,
+    grouping: Grouping,
     rows_per_block: u32,
 }
 
@@ -63,14 +63,19 @@ impl OnChip {
         Some(chip)
     }
 
-    pub fn launch(&self, kernel: Kernel, rows: &Rows, parameters: &impl Pod) -> Launch {
+    pub fn launch(&self, rows: &Rows, gpu: &Gpu, input: Input, targets: Targets) -> Launch {
         let Self { grouping, rows_per_block } = *self;
         let (together, schedule) = match grouping.side_by_side {
             LOADED_BY_CLUSTER => (MOST_CLUSTER_BLOCKS, Schedule::Cluster(MOST_CLUSTER_BLOCKS)),
             _ => (1, Schedule::Plain),
         };
         let blocks = rows.count().div_ceil(rows_per_block.into()).next_multiple_of(together.into());
-        let launch = Launch::new(kernel, blocks, grouping.threads * rows_per_block, parameters);
+        // SMs that would be idle take some of the targets.
+        let copies =
+            if together > 1 { 1 } else { (u64::from(gpu.sms) / blocks).clamp(1, targets.count.into()) };
+        let p = SelectParams { input, targets, grouping, copies: copies.into() };
+        let kernel = kernels::SELECT_HISTOGRAM.variant(&[rows::width(rows.dtype)]);
+        let launch = Launch::new(kernel, blocks * copies, grouping.threads * rows_per_block, &p);
         Launch { schedule, ..launch.shared(grouping.bytes * rows_per_block) }
     }
 }

@@ -2,6 +2,7 @@
 
 use super::bracket::Bracket;
 use super::onchip::OnChip;
+use super::spread::Spread;
 use super::{Arena, Gpu, Launch, rows};
 use crate::cuda::kernels::{self, Kernel};
 use crate::cuda::params::select::*;
@@ -74,12 +75,18 @@ fn batches(problem: &Select, most: u64) -> impl Iterator<Item = Targets> {
     })
 }
 
+/// A spread row has a team for each target.
+fn teams(problem: &Select) -> u64 {
+    problem.rows.count().saturating_mul(problem.target.count())
+}
+
 pub fn workspace_size(problem: &Select) -> u64 {
     // What fits the least shared memory fits any.
     if OnChip::new(&problem.rows, &Gpu::PORTABLE).is_some() {
         0
     } else {
-        Arena::measure(|arena| Bracket::new(&problem.rows, 0, arena))
+        let spread = Spread::workspace_size(&problem.rows, teams(problem)).unwrap_or(0);
+        Arena::measure(|arena| Bracket::new(&problem.rows, 0, arena)).max(spread)
     }
 }
 
@@ -98,9 +105,15 @@ pub fn plan(problem: &Select, gpu: &Gpu, arena: &mut Arena) -> Vec<Launch> {
         return batches(problem, u64::MAX).map(launch).collect();
     }
     if let Some(chip) = OnChip::new(rows, gpu) {
-        let kernel = kernels::SELECT_HISTOGRAM.variant(&[rows::width(rows.dtype)]);
+        let launch = |targets| chip.launch(rows, gpu, input, targets);
+        return batches(problem, u64::MAX).map(launch).collect();
+    }
+    if let Some(spread) = Spread::new(rows, teams(problem), 0, gpu)
+        && problem.target.count() <= MOST_HOST_Q as u64
+    {
+        let sharing = spread.sharing(rows, arena);
         let launch =
-            |targets| chip.launch(kernel, rows, &SelectParams { input, targets, grouping: chip.grouping });
+            |targets| spread.launch(&kernels::SELECT_SPREAD, rows, &SpreadParams { input, targets, sharing });
         return batches(problem, u64::MAX).map(launch).collect();
     }
     let bracket = Bracket::new(rows, 0, arena);

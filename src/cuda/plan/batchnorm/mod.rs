@@ -127,11 +127,11 @@ pub fn plan(problem: &BatchNorm, gpu: &Gpu, arena: &mut Arena) -> Vec<Launch> {
     }
     let workspace = Workspace::new(problem, arena);
     let backward = matches!(problem.stage, Stage::Backward | Stage::BackwardReduce | Stage::BackwardApply);
-    let p = parameters(problem, backward, &workspace);
+    let (p, slots) = (parameters(problem, backward, &workspace), workspace.slots_per_channel);
     let mut planner = Planner { problem, gpu, workspace, backward, p, launches: Vec::new() };
     let dense = Dense::packets(problem);
     if dense.as_ref().and_then(|dense| planner.resident(dense)).is_none() {
-        planner.passes(dense.and_then(|dense| dense.for_passes()));
+        planner.passes(dense.and_then(|dense| dense.for_passes(slots)));
     }
     if p.cumulative != 0 && problem.training {
         planner.p = NormParams { channels: 0, advances: 1, ..p };
@@ -209,7 +209,7 @@ impl Planner<'_> {
         } else if let Some((tiling, ragged)) = tiling::ragged(problem) {
             self.p.ragged = ragged;
             (tiling, Access::Ragged)
-        } else if let Some(tiling) = Dense::scalars(problem).and_then(|scalars| scalars.for_passes()) {
+        } else if let Some(tiling) = Dense::scalars(problem).and_then(|scalars| scalars.for_passes(1)) {
             (tiling, Access::Scalar)
         } else {
             (tiling::strided(problem), Access::Strided)
@@ -228,11 +228,12 @@ impl Planner<'_> {
                 if self.backward || matches!(access, Access::Scalar | Access::Ragged) { 2 } else { 3 };
             let to_fill = (u64::from(self.gpu.sms) * per_sm / slices).min(groups / 2);
             let parts = to_fill.max(groups.div_ceil(MAX_STEPS / 4 / u64::from(items)));
-            self.p.tiling = tiling.split(parts.min(self.workspace.slots_per_channel), items);
-            let parts = u64::from(self.p.tiling.parts);
+            self.p.tiling =
+                tiling.split(parts.min(self.workspace.slots_per_channel / u64::from(tiling.folds)), items);
+            let entries = u64::from(self.p.tiling.parts * tiling.folds);
             self.push_pass(false, access, false);
-            if parts > 1 {
-                self.conclude(parts);
+            if entries > 1 {
+                self.conclude(entries);
             }
             (self.p.records_in, self.p.reversed) = (self.p.record_out, 1);
         }
@@ -245,12 +246,14 @@ impl Planner<'_> {
 
         // Short blocks keep DRAM's reads and writes close together.
         let items = if plain && !self.backward { PLAIN_PACKETS } else { items };
-        // The slower ways take a few groups to repay the coefficients.
-        let parts = if dense.is_some() {
-            u64::MAX
-        } else {
-            groups.div_ceil(if access == Access::Ragged { 8 } else { 4 })
+        // Wide slices, folded rows and the slower ways take a few groups to repay the coefficients.
+        let channels_repaid = u64::from(items) * if tiling.folds == 1 { 32 } else { 16 };
+        let each = match access {
+            Access::Packets => u64::from(tiling.slice_channels.value).div_ceil(channels_repaid),
+            Access::Ragged => 8,
+            _ => 4,
         };
+        let parts = tiling.all_groups(items).div_ceil(each);
         self.p.tiling = tiling.split(parts.min(super::MAX_BLOCKS / slices), items);
         self.push_pass(true, access, plain);
         let wrote_bits = dense.is_some() || (access == Access::Ragged && self.p.ragged.shares_packets == 0);

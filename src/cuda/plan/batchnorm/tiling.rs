@@ -3,6 +3,7 @@
 use super::super::Gpu;
 use crate::cuda::params::batchnorm::*;
 use crate::problem::BatchNorm;
+use bytemuck::Zeroable;
 
 const THREADS: u64 = NORM_THREADS as u64;
 /// A thread sums in float32, so it gets no more packets than keep that accurate.
@@ -44,12 +45,12 @@ fn tiling(
         run: if single { 1 } else { run }.into(),
         gap: (pitch - width) as u32,
         packets,
-        tail: 0,
+        folds: 1,
         slice_channels: slice_channels.into(),
         slices: problem.channels.div_ceil(slice_channels) as u32,
         parts: 1,
         loaders: if single { THREADS } else { THREADS / width * width } as u32,
-        groups: 0,
+        ..Zeroable::zeroed()
     }
 }
 
@@ -155,34 +156,50 @@ impl<'a> Dense<'a> {
     }
 
     /// Slices of `channels`, if a block's threads cover a row of one and its scratch holds their coefficients.
-    fn sliced(&self, channels: u64) -> Option<Tiling> {
+    fn sliced(&self, channels: u64, folds: u64) -> Option<Tiling> {
         let Self { problem, lanes, inner, step } = *self;
-        let elements = problem.positions() * problem.channels;
-        let tiling = if channels >= problem.channels {
+        let (elements, row) = (problem.positions() * problem.channels, problem.channels * inner);
+        let whole_packets = elements / lanes;
+        let (tiling, tail_slice, tail_thread) = if channels >= problem.channels && folds == 1 {
             // One slice is the whole tensor, so rows can be taken together until they fill whole packets.
-            let row = problem.channels * inner;
             let width = if problem.channels == 1 { 1 } else { row / gcd(row, lanes) };
-            let whole = tiling(problem, problem.channels, width, width, elements / lanes, inner);
-            Tiling { tail: (elements % lanes) as u32, ..whole }
-        } else if problem.channels.is_multiple_of(step) {
-            let width = channels * inner / lanes;
-            tiling(problem, channels, width, problem.channels * inner / lanes, problem.outer() * width, inner)
+            let whole = tiling(problem, problem.channels, width, width, whole_packets, inner);
+            (whole, 0, whole_packets % u64::from(whole.loaders.max(1)))
+        } else if (problem.channels * folds).is_multiple_of(step) {
+            let (width, pitch) = (channels * inner / lanes, row * folds / lanes);
+            let mut sliced =
+                tiling(problem, channels, width, pitch, problem.outer().div_ceil(folds) * width, inner);
+            sliced.slices = (problem.channels * folds).div_ceil(channels) as u32;
+            (sliced, whole_packets % pitch / width, whole_packets % pitch % width)
         } else {
             return None;
         };
-        (tiling.loaders > 0 && u64::from(tiling.slice_channels.value) <= THREADS * lanes / 2)
-            .then_some(tiling)
+        let fits = tiling.loaders > 0 && u64::from(tiling.slice_channels.value) <= THREADS * lanes / 2;
+        fits.then_some(Tiling {
+            folds: folds as u32,
+            whole_packets: whole_packets as u32,
+            tail: (elements % lanes) as u32,
+            tail_slice: tail_slice as u32,
+            tail_thread: tail_thread as u32,
+            ..tiling
+        })
     }
 
     /// Slices as even as they can be, at most `width` packets wide unless the narrowest is wider.
-    fn up_to(&self, width: u64) -> Option<Tiling> {
+    fn up_to(&self, width: u64, folds: u64) -> Option<Tiling> {
         let most = (width * self.lanes / self.inner / self.step).max(1);
-        let steps = self.problem.channels.div_ceil(self.step);
-        self.sliced(steps.div_ceil(steps.div_ceil(most)) * self.step).or_else(|| self.sliced(u64::MAX))
+        let steps = (self.problem.channels * folds).div_ceil(self.step);
+        self.sliced(steps.div_ceil(steps.div_ceil(most)) * self.step, folds)
+            .or_else(|| self.sliced(u64::MAX, 1))
     }
 
-    pub fn for_passes(&self) -> Option<Tiling> {
-        self.up_to(if self.lanes == 1 { THREADS / 2 } else { PASS_WIDTH })
+    /// It folds rows only if each fold can have one of a channel's `slots`.
+    pub fn for_passes(&self, slots: u64) -> Option<Tiling> {
+        let width = if self.lanes == 1 { THREADS / 2 } else { PASS_WIDTH };
+        let (channels, outer) = (self.problem.channels, self.problem.outer());
+        let folds = self.step / gcd(channels, self.step);
+        let may_fold = folds <= slots.min(outer) && channels * folds < 1 << 31;
+        self.up_to(width, 1).or_else(|| self.up_to(width, folds).filter(|_| may_fold))
     }
 
     /// The tiling and the number of teams with which the resident kernel should be fastest.
@@ -190,7 +207,9 @@ impl<'a> Dense<'a> {
         let mut best: Option<(f64, Tiling, u64)> = None;
         let mut previous = 0;
         for width in [256, 128, 64, 32, 16, 8, 4] {
-            let Some(whole) = self.up_to(width).filter(|tiling| tiling.slices != previous) else { continue };
+            let Some(whole) = self.up_to(width, 1).filter(|tiling| tiling.slices != previous) else {
+                continue;
+            };
             previous = whole.slices;
             let most_teams = u64::from(whole.slices).min(chip.sms);
 

@@ -3,8 +3,9 @@
 use crate::cuda::kernels;
 use crate::cuda::params::common::*;
 use crate::cuda::params::topk::*;
+use crate::cuda::plan::run::Run;
 use crate::cuda::plan::{Arena, Gpu, Launch, rows};
-use crate::problem::{DType, TopK};
+use crate::problem::TopK;
 use bytemuck::Zeroable;
 
 /// Past this many keys, another level costs less than the time that one block would spend on them.
@@ -12,51 +13,28 @@ const LONGEST_TOP: u64 = 16_384;
 /// The kernels have registers for so many threads on an SM.
 const SM_THREADS: u64 = 1024;
 
-/// What each thread holds.
-#[derive(Clone, Copy)]
-pub struct Run {
-    name: &'static str,
-    pub packets: u64,
-    pub keys: u64,
-    pub bins: u64,
-}
-
-impl Run {
-    fn new(name: &'static str, dtype: DType, packets: u64, bins: u32) -> Self {
-        Self { name, packets, keys: packets * 16 / dtype.size(), bins: bins.into() }
-    }
-
-    pub fn long(dtype: DType) -> Self {
-        Self::new("long_", dtype, (2 * dtype.size()).min(8), LONG_RUN_BINS)
-    }
-
-    fn short(dtype: DType) -> Self {
-        Self::new("short_", dtype, if dtype.size() < 4 { 1 } else { 2 }, SHORT_RUN_BINS)
-    }
-
-    fn threads(&self, keys: u64) -> u64 {
-        keys.div_ceil(self.keys).next_power_of_two().max(32)
-    }
-
-    pub fn panel_bytes(&self, threads: u64) -> u64 {
-        threads * self.bins * 4
-            + u64::from(SCRATCH_HEADER_BYTES)
-            + threads / 32 * u64::from(SCRATCH_WARP_BYTES)
-    }
-}
-
 pub struct Choose {
     run: Run,
     grouping: Grouping,
     rows_per_block: u64,
-    /// The number of levels, and the length of their chunks as a logarithm.
+    /// The number of levels, and the length of each one's chunks as a logarithm.
     depth: u32,
-    log_chunk: u32,
+    log_chunks: [u32; MOST_LEVELS],
+}
+
+/// The values that a block reads at a time for their chunks' best keys, as a logarithm.
+fn log_span(size: u64) -> u32 {
+    (u64::from(TILE_PACKETS * 16 * STREAM_THREADS / 32) / size).ilog2()
+}
+
+/// The keys of the level above these.
+fn length(n: u64, log_chunks: &[u32]) -> u64 {
+    log_chunks.iter().fold(n, |n, log_chunk| n.div_ceil(1 << log_chunk))
 }
 
 impl Choose {
     pub fn whole(problem: &TopK, gpu: &Gpu) -> Option<Self> {
-        Self::holding(problem, gpu, problem.rows.n(), 0, 0)
+        Self::holding(problem, gpu, problem.rows.n(), 0, [0; MOST_LEVELS])
     }
 
     pub fn chunked(problem: &TopK, gpu: &Gpu) -> Option<Self> {
@@ -69,15 +47,29 @@ impl Choose {
             // The top level and each level's k chunks are then about as long as each other. A tie goes to shorter ones.
             let ideal = ((n as f64 / k as f64).log2() / f64::from(depth + 1) - 0.01).round() as u32;
             (shortest..=ideal.max(shortest).min(longest)).rev().find_map(|log_chunk| {
-                let (top, gathered) = ((0..depth).fold(n, |n, _| n.div_ceil(1 << log_chunk)), k << log_chunk);
-                Self::holding(problem, gpu, top.max(gathered), depth, log_chunk)
+                let mut log_chunks = [log_chunk; MOST_LEVELS];
+                // The launch for the first level can write the second too, if that has short enough chunks.
+                if depth > 1
+                    && log_span(size) >= log_chunk + shortest
+                    && !rows::lie_side_by_side(&problem.rows)
+                {
+                    log_chunks[1] = log_chunk.min(log_span(size) - log_chunk);
+                }
+                let (top, gathered) = (length(n, &log_chunks[..depth as usize]), k << log_chunk);
+                Self::holding(problem, gpu, top.max(gathered), depth, log_chunks)
                     .filter(|_| top <= LONGEST_TOP.max(gathered))
             })
         })
     }
 
     /// Whether the keys fit does not depend on the number of SMs.
-    fn holding(problem: &TopK, gpu: &Gpu, keys: u64, depth: u32, log_chunk: u32) -> Option<Self> {
+    fn holding(
+        problem: &TopK,
+        gpu: &Gpu,
+        keys: u64,
+        depth: u32,
+        log_chunks: [u32; MOST_LEVELS],
+    ) -> Option<Self> {
         let (rows, dtype, sms) = (problem.rows.count(), problem.rows.dtype, u64::from(gpu.sms));
         // The chosen positions, room to sort them, and two lists of chunks.
         let position_lists = if depth > 0 || problem.sorted { 2 } else { 1 };
@@ -106,7 +98,7 @@ impl Choose {
                 grouping,
                 rows_per_block: 1 << wanted.min(room).checked_ilog2()?,
                 depth,
-                log_chunk,
+                log_chunks,
             })
         };
         // Long runs repay a thread's share of the barriers and scans. With too few rows to fill the GPU, more
@@ -114,7 +106,7 @@ impl Choose {
         let (long, short) = (fit(Run::long(dtype))?, Run::short(dtype));
         let threads = short.threads(keys);
         let has_room = threads <= 512 && rows <= sms * SM_THREADS / threads;
-        Some(if !side_by_side && (threads == 32 || has_room) { fit(short).unwrap_or(long) } else { long })
+        Some(if threads == 32 || (has_room && !side_by_side) { fit(short).unwrap_or(long) } else { long })
     }
 
     pub fn levels(&self, problem: &TopK, arena: &mut Arena) -> [Level; MOST_LEVELS] {
@@ -122,13 +114,14 @@ impl Choose {
         for depth in 1..=self.depth {
             let pitch = (self.length(problem, depth) * problem.rows.dtype.size()).next_multiple_of(16);
             let address = arena.take(problem.rows.count() * pitch);
-            levels[depth as usize - 1] = Level { address, pitch, log_chunk: self.log_chunk.into() };
+            levels[depth as usize - 1] =
+                Level { address, pitch, log_chunk: self.log_chunks[depth as usize - 1].into() };
         }
         levels
     }
 
     fn length(&self, problem: &TopK, depth: u32) -> u64 {
-        (0..depth).fold(problem.rows.n(), |n, _| n.div_ceil(1 << self.log_chunk))
+        length(problem.rows.n(), &self.log_chunks[..depth as usize])
     }
 
     pub fn launches(
@@ -164,12 +157,16 @@ impl Choose {
         let mut launches = Vec::new();
         if depth == 1 && input.contiguous != 0 && (many_short || even_long) {
             p.levels[0].address = 0;
-        } else {
-            launches.extend((1..=depth).map(|depth| self.write_level(problem, &p, depth)));
+        } else if depth > 0 {
+            let fits_span = self.log_chunks[0] + self.log_chunks[1] <= log_span(problem.rows.dtype.size());
+            let writes_next = depth > 1 && fits_span && !rows::lie_side_by_side(&problem.rows);
+            launches.push(self.write_level(problem, &p, 1, writes_next));
+            let rest = 2 + u32::from(writes_next)..=depth;
+            launches.extend(rest.map(|depth| self.write_level(problem, &p, depth, false)));
         }
         let module = if depth == 0 { &kernels::TOPK_WHOLE } else { &kernels::TOPK_DESCEND };
-        let variant = if grouping.side_by_side != 0 { "across_" } else { run.name };
-        let kernel = module.variant(&[variant, rows::width(problem.rows.dtype)]);
+        let variant = if grouping.side_by_side != 0 { "across_" } else { "" };
+        let kernel = module.variant(&[variant, run.name, rows::width(problem.rows.dtype)]);
         // A GPU starts blocks more slowly than it gets through the shortest rows, so each of those takes several.
         let most_blocks = if threads * run.keys <= 256 { 4 * at_once } else { u64::MAX };
         let launch = Launch::new(
@@ -182,13 +179,12 @@ impl Choose {
         launches
     }
 
-    fn write_level(&self, problem: &TopK, choose: &ChooseParams, depth: u32) -> Launch {
+    fn write_level(&self, problem: &TopK, choose: &ChooseParams, depth: u32, writes_next: bool) -> Launch {
         let ChooseParams { input, levels, .. } = *choose;
         let (variant, spans, blocks) = if depth == 1 && rows::lie_side_by_side(&problem.rows) {
             ("across_", input.rows, (input.rows * self.length(problem, 1)).div_ceil(STREAM_THREADS.into()))
         } else {
-            let span_bytes = u64::from(TILE_PACKETS * 16 * STREAM_THREADS / 32);
-            let spans = (self.length(problem, depth - 1) * problem.rows.dtype.size()).div_ceil(span_bytes);
+            let spans = self.length(problem, depth - 1).div_ceil(1 << log_span(problem.rows.dtype.size()));
             ("along_", spans, input.rows * spans)
         };
         let kernel = kernels::TOPK_CHUNKS.variant(&[variant, rows::width(problem.rows.dtype)]);
@@ -197,7 +193,14 @@ impl Choose {
             kernel,
             blocks,
             STREAM_THREADS,
-            &ChunkParams { input, levels, depth, cached, spans: spans.into() },
+            &ChunkParams {
+                input,
+                levels,
+                depth,
+                cached,
+                spans: spans.into(),
+                writes_next: writes_next.into(),
+            },
         )
     }
 }

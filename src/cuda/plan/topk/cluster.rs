@@ -1,12 +1,13 @@
 //! A cluster of blocks for each row.
 
-use super::choose::Run;
 use super::sort::Sort;
 use crate::cuda::kernels;
-use crate::cuda::params::common::{Input, MOST_CLUSTER_BLOCKS};
+use crate::cuda::params::common::{Input, MOST_CLUSTER_BLOCKS, Sharing};
 use crate::cuda::params::topk::*;
+use crate::cuda::plan::run::Run;
 use crate::cuda::plan::{Arena, Gpu, Launch, MAX_BLOCKS, Schedule, rows};
 use crate::problem::TopK;
+use bytemuck::Zeroable;
 
 const MOST_BLOCKS: u64 = MOST_CLUSTER_BLOCKS as u64;
 
@@ -30,7 +31,7 @@ impl Cluster {
         let blocks = n.div_ceil(threads * run.keys);
         let stretch = n.div_ceil(blocks).next_multiple_of(128);
         // After the panel: two rounds' sheets, and the chosen positions.
-        let lists = 2 * (u64::from(SHEET_BYTES) + 2 * threads * run.bins + problem.k.min(stretch));
+        let lists = 2 * (u64::from(SHEET_BYTES) + 2 * threads * (run.bins + 1) + problem.k.min(stretch));
         let shared_bytes = threads * run.packets * 16 + run.panel_bytes(threads) + lists;
         (threads <= 1024 && shared_bytes <= gpu.shared_bytes.into()).then_some(Self {
             blocks,
@@ -42,14 +43,9 @@ impl Cluster {
 
     pub fn launches(&self, problem: &TopK, input: Input, results: Results, arena: &mut Arena) -> Vec<Launch> {
         let sort = Sort::new(problem, arena);
-        let p = ClusterParams {
-            input,
-            results,
-            entries: sort.unsorted(),
-            blocks: self.blocks.into(),
-            stretch: self.stretch as u32,
-            unused: 0,
-        };
+        let sharing =
+            Sharing { blocks: self.blocks.into(), stretch: self.stretch as u32, ..Zeroable::zeroed() };
+        let p = TogetherParams { input, results, entries: sort.unsorted(), sharing };
         let kernel = kernels::TOPK_CLUSTER.variant(&[rows::width(problem.rows.dtype)]);
         let launch = Launch::new(kernel, input.rows * self.blocks, self.threads as u32, &p)
             .shared(self.shared_bytes as u32);

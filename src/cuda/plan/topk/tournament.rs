@@ -40,7 +40,8 @@ impl Tournament {
         let steps = k * levels;
         let own = (((steps * (7 + 20 / size)) >> log_rows) + k + packets(n), 230 * steps);
         let sorting = if problem.sorted { (k * k / 30).min(2 * k) } else { 0 };
-        let other = (if n <= 256 { 190 } else { 290 } + sorting, 3000);
+        let loading = if rows::lie_side_by_side(&problem.rows) { 60 } else { 0 };
+        let other = (if n <= 256 { 190 } else { 290 } + loading + sorting, 3000);
         let cycles = |(each, wait): (u64, u64)| problem.rows.count().div_ceil(gpu.sms.into()) * each + wait;
         (cycles(own) < cycles(other)).then_some(Self { levels: levels as u32, starts, pitch, log_rows })
     }

@@ -2,8 +2,8 @@
 // registers. Histograms narrow the range that holds the k-th, until it ends with that key or is one key.
 #pragma once
 
-#include "topk/panel.cuh"
-#include "topk/stage.cuh"
+#include "common/panel.cuh"
+#include "common/stage.cuh"
 
 // A range that holds the k-th key: how many keys are below it, and how many inside. `inside` may be too high.
 template <class Key>
@@ -62,35 +62,79 @@ class Held {
     }
   }
 
+  // The keys that the group's threads count, of which `count` are no padding.
+  static DEVICE u32 with_padding(u32 count) { return ceil_div(count, RUN) * RUN; }
+
+  // Counts a cut's keys in the panel's bins, and narrows it to the bin that judge() finds.
+  template <class P, class Judge>
+  DEVICE Cut<Key> narrow_once(const P& panel, const Cut<Key>& cut, Judge judge) const {
+    const u32 bin_count = panel.bin_count(), shift = shift_for(cut.high - cut.low, bin_count);
+    // Once few keys remain, most warps have none.
+    Key nearest = 0;
+    if (cut.inside < bin_count / 256) {
+      nearest = ~Key{0};
+#pragma unroll
+      for (int i = 0; i < RUN; i++) nearest = min(nearest, Key(keys[i] - cut.low));
+    }
+    if (has_keys && nearest > cut.high - cut.low) {
+      atomicAdd(panel.bins + bin_count, RUN);
+    } else if (has_keys) {
+      // A key below the range wraps around. At worst it joins the bin that holds LAST.
+#pragma unroll
+      for (int i = 0; i < RUN; i++)
+        atomicAdd(panel.bins + u32(min(Key(keys[i] - cut.low) >> shift, Key{bin_count})), 1);
+    }
+    const Verdict verdict = judge();
+    const Key low = cut.low + (Key{verdict.bin} << shift);
+    return {low, low + min(K::LAST - low, (Key{1} << shift) - 1), cut.below + verdict.before, verdict.inside};
+  }
+
   // Narrows a cut that has no key below it. judge(r) finds the bin of the r-th key in the panel's histogram.
   template <class P, class Judge>
   DEVICE Cut<Key> narrow(const P& panel, Cut<Key> cut, u32 k, Judge judge) const {
-    const u32 bin_count = panel.bin_count();
-    while (!cut.is_final(k)) {
-      const u32 shift = panel.shift_for(cut.high - cut.low);
-      if (has_keys) {
-        // A key below the range wraps around. At worst it joins the bin that holds LAST.
-#pragma unroll
-        for (int i = 0; i < RUN; i++)
-          atomicAdd(panel.bins + u32(min(Key(keys[i] - cut.low) >> shift, Key{bin_count})), 1);
-      }
-      const Verdict verdict = judge(k - cut.below);
-      const Key low = cut.low + (Key{verdict.bin} << shift);
-      cut = {low, low + min(K::LAST - low, (Key{1} << shift) - 1), cut.below + verdict.before,
-             verdict.inside};
-    }
+    while (!cut.is_final(k)) cut = narrow_once(panel, cut, [&] { return judge(k - cut.below); });
     return cut;
   }
 
+  // This thread's greatest key up to `limit`, or 0, and its least beyond, or LAST.
+  DEVICE Range<Key> around(Key limit) const {
+    Range<Key> found{0, K::LAST};
+    if (!has_keys) return found;
+#pragma unroll
+    for (int i = 0; i < RUN; i++) {
+      if (keys[i] <= limit) {
+        found.low = max(found.low, keys[i]);
+      } else {
+        found.high = min(found.high, keys[i]);
+      }
+    }
+    return found;
+  }
+
+  // The lowest position at which this thread has the key, or ~0.
+  DEVICE u32 first_of(Key key) const {
+    u32 found = ~0u;
+    if (!has_keys) return found;
+#pragma unroll
+    for (int i = RUN - 1; i >= 0; i--) found = keys[i] == key ? first + i : found;
+    return found;
+  }
+
+  // How many of this thread's keys are LAST, without the padding.
+  DEVICE u32 count_last(u32 count) const {
+    return has_keys ? lesser(count - first, RUN) - count_bits(mark_up_to(K::LAST - 1)) : 0;
+  }
+
   // Lists the positions of the keys that a final cut takes, in order, and returns their number. Unless it is
-  // `clean`, it takes only `room` of its ties. It ends with a barrier.
-  template <class G>
-  DEVICE u32 list(const G& group, const Cut<Key>& cut, bool clean, u32 room, u16* chosen) const {
+  // `clean`, it takes only room_for(keys below it, keys inside) of its ties. It ends with a barrier.
+  template <class G, class Room>
+  DEVICE u32 list(const G& group, const Cut<Key>& cut, bool clean, Room room_for, u16* chosen) const {
     u32 taken = mark_up_to(cut.high), ties = 0;
     if (!clean) ties = taken ^ (cut.low ? mark_up_to(cut.low - 1) : 0), taken ^= ties;
     // One scan counts both, 16 bits each.
     u32 total;
     const u32 before = group.sum_before(count_bits(taken) | count_bits(ties) << 16, &total);
+    const u32 room = room_for(total & 0xffff, total >> 16);
     if (ties && before >> 16 < room) {
       u32 left_out = ties;
       if (room - (before >> 16) >= count_bits(ties)) left_out = 0;

@@ -3,12 +3,7 @@
 
 #include "common/group.cuh"
 #include "common/keys.cuh"
-#include "params/topk.h"
-
-// The bin that holds the k-th key.
-struct alignas(16) Verdict {
-  u32 bin, before, inside;
-};
+#include "common/verdict.cuh"
 
 // A group with a histogram of BINS bins for each thread.
 template <int BINS, bool NAMED>
@@ -30,12 +25,6 @@ struct Panel : Group<NAMED> {
   DEVICE u32 bin_count() const { return this->size * BINS; }
   DEVICE Header& header() const { return *reinterpret_cast<Header*>(bins + bin_count()); }
   DEVICE void* end() const { return this->mail + this->warps() * SCRATCH_WARP_BYTES / 8; }
-
-  // What spreads the keys up to `span` over the bins.
-  template <class Key>
-  DEVICE u32 shift_for(Key span) const {
-    return greater<int>(bit_width(span) - bit_width(bin_count() - 1), 0);
-  }
 
   DEVICE void clear() const {
 #pragma unroll
@@ -73,15 +62,8 @@ struct Panel : Group<NAMED> {
   DEVICE Verdict judge(u32 k) const {
     this->sync();
     u32 totals[BINS];
-    const u32 sum = take_totals(totals), start = this->sum_before(sum);
-    if (k - 1 - start < sum) {
-      u32 bin = this->rank() * BINS, before = 0, up_to = totals[0];
-#pragma unroll
-      for (int i = 1; i < BINS; i++) {
-        if (up_to < k - start) bin++, before = up_to, up_to = totals[i];
-      }
-      header().verdict = {bin, start + before, up_to - before};
-    }
+    const u32 start = this->sum_before(take_totals(totals));
+    Verdict::find(totals, this->rank(), start, k, header().verdict);
     this->sync();
     return header().verdict;
   }

@@ -1,0 +1,77 @@
+//! Rows that a cooperative launch holds in its registers, with a team of blocks for each.
+
+use super::run::Run;
+use super::{Arena, Gpu, Launch, rows};
+use crate::cuda::kernels::Module;
+use crate::cuda::params::common::*;
+use crate::problem::Rows;
+use bytemuck::Pod;
+
+/// A block counts to 255, and has a thread to wait for each other block.
+const MOST_BLOCKS: u64 = 255;
+const MOST_TEAMS: u64 = 48;
+
+pub struct Spread {
+    run: Run,
+    teams: u64,
+    blocks: u64,
+    threads: u64,
+    stretch: u64,
+    shared_bytes: u64,
+}
+
+/// The fewest values for a block. With fewer, one more block saves less than it adds to the exchange.
+fn shortest_stretch(rows: &Rows) -> u64 {
+    512 * Run::short(rows.dtype).keys
+}
+
+/// A team's slots, and a histogram for each round that its keys can take.
+fn pitch(rows: &Rows, blocks: u64) -> u64 {
+    let rounds = (8 * rows.dtype.size()).div_ceil(SPREAD_BINS.ilog2().into());
+    blocks.next_multiple_of(2) * u64::from(SPREAD_SLOT_BYTES) + rounds * u64::from(SPREAD_ROUND_BYTES)
+}
+
+impl Spread {
+    /// What `teams` need on any GPU, unless none can hold them.
+    pub fn workspace_size(rows: &Rows, teams: u64) -> Option<u64> {
+        let blocks = MOST_BLOCKS / teams.max(1);
+        let fits = teams <= MOST_TEAMS && rows.n() <= blocks * 1024 * Run::long(rows.dtype).keys;
+        let blocks = blocks.min(rows.n().div_ceil(shortest_stretch(rows)));
+        fits.then(|| Arena::measure(|arena| arena.take(teams * pitch(rows, blocks))))
+    }
+
+    /// A block lists up to `listed` of its positions.
+    pub fn new(rows: &Rows, teams: u64, listed: u64, gpu: &Gpu) -> Option<Self> {
+        let (n, room) = (rows.n(), MOST_BLOCKS.min(gpu.sms.into()) / teams);
+        if !gpu.cooperative || teams > MOST_TEAMS || room < 2 {
+            return None;
+        }
+        let stretch = n.div_ceil(room).max(shortest_stretch(rows)).next_multiple_of(128);
+        // Short runs shorten the wait, unless they take very many threads. The first threads each add up some bins.
+        let run =
+            if stretch == shortest_stretch(rows) { Run::short(rows.dtype) } else { Run::long(rows.dtype) };
+        let threads = run.threads(stretch).max((SPREAD_BINS / LONG_RUN_BINS).into());
+        let scratch = u64::from(4 * SPREAD_BINS + SCRATCH_HEADER_BYTES + 32 * SCRATCH_WARP_BYTES);
+        let shared_bytes = threads * run.packets * 16 + scratch + 2 * listed.min(stretch);
+        // The kernel's own variables take a line.
+        let fits = threads <= 1024 && shared_bytes + 128 <= gpu.shared_bytes.into();
+        fits.then_some(Self { run, teams, blocks: n.div_ceil(stretch), threads, stretch, shared_bytes })
+    }
+
+    pub fn sharing(&self, rows: &Rows, arena: &mut Arena) -> Sharing {
+        let pitch = pitch(rows, self.blocks);
+        Sharing {
+            memory: arena.take(self.teams * pitch),
+            blocks: self.blocks.into(),
+            pitch: pitch as u32,
+            stretch: self.stretch as u32,
+        }
+    }
+
+    pub fn launch(&self, module: &'static Module, rows: &Rows, parameters: &impl Pod) -> Launch {
+        let kernel = module.variant(&[self.run.name, rows::width(rows.dtype)]);
+        Launch::new(kernel, self.teams * self.blocks, self.threads as u32, parameters)
+            .shared(self.shared_bytes as u32)
+            .cooperative(true)
+    }
+}
