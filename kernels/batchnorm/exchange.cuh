@@ -17,14 +17,14 @@ class Exchange {
   // follow before any is read.
   static DEVICE void clear(const NormParams& p, const Share& first) {
     const u32 parts = p.tiling.parts, each = p.tiling.slice_channels.value;
+// Two threads share a slot, so that its sector is written at once.
 #pragma unroll 1
-    for (u32 i = threadIdx.x;; i += NORM_THREADS) {
+    for (u32 i = threadIdx.x / 2;; i += NORM_THREADS / 2) {
       const u32 c = i % p.tiling.slice_channels;
       const u64 channel = u64{i / p.tiling.slice_channels} * p.teams.value * each + first.first_channel + c;
       if (channel >= p.channels) return;
       const auto blank = [&](u32 part) {
-        const u64 slot = p.slots + (channel * (parts + 1) + part) * SLOT_BYTES;
-        store(slot, BLANK, BLANK), store(slot + 16, BLANK, BLANK);
+        store(p.slots + (channel * (parts + 1) + part) * SLOT_BYTES + threadIdx.x % 2 * 16, BLANK, BLANK);
       };
       blank(first.part);
       if (c % parts == first.part) blank(parts);

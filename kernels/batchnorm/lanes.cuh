@@ -140,8 +140,9 @@ struct Lanes {
 
   // Now and then, moves each lane's shift to the mean so far. A long sum about a stray first value would
   // cancel.
+  template <int ITEMS>
   DEVICE void recentre_after(u32 group, u32 groups) {
-    if (BACKWARD || groups <= 4 || group % 16) return;
+    if (BACKWARD || groups <= 32 / ITEMS || group % (128 / ITEMS)) return;
 #pragma unroll
     for (int i = 0; i < LANES; i++) {
       const Real count = counts[IS_RAGGED ? i : 0];

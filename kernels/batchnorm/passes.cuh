@@ -53,7 +53,7 @@ struct Pass {
         for (int i = 0; i < ITEMS; i++) {
           if (at[i].live) state.accumulate(p, items[i], i == 0 || At::LANES == 1);
         }
-        state.recentre_after(group, p.tiling.groups);
+        state.template recentre_after<ITEMS>(group, p.tiling.groups);
       }
       state.merge_block(p, share, scratch, [&](u32 c, const Moments& total) {
         const u32 parts = p.tiling.parts, folds = p.tiling.folds;

@@ -142,7 +142,7 @@ class Resident {
           if (here.at[i].live) state.accumulate(p, items[i], i == 0);
         }
       }
-      state.recentre_after(group, groups);
+      state.template recentre_after<ITEMS>(group, groups);
     }
   }
 

@@ -24,7 +24,8 @@ class Held {
 
   // Padded with LAST. Left undefined, they would hold their registers throughout the kernel.
   Key keys[RUN] = {};
-  const u32 first;
+  // `count` is the group's.
+  const u32 first, count;
   const bool has_keys;
 
   DEVICE u32 mark_up_to(Key limit) const {
@@ -36,34 +37,36 @@ class Held {
   }
 
  public:
-  // Of this thread's keys.
-  Range<Key> range{K::LAST, 0};
-
   DEVICE Held(const Stage<Bits, PACKETS>& stage, const Order& order, u32 rank, u32 count)
-      : first(rank * RUN), has_keys(first < count) {
+      : first(rank * RUN), count(count), has_keys(first < count) {
     if (!has_keys) return;
     uint4 packets[PACKETS];
     stage.read_run(rank, packets);
     K::convert(order, packets);
 #pragma unroll
     for (int i = 0; i < RUN; i++) keys[i] = K::lane(packets[i / K::LANES], i % K::LANES);
-    if (first + RUN <= count) {
+    if (first + RUN <= count) return;
 #pragma unroll
-      for (int i = 0; i < RUN; i++) range = {min(range.low, keys[i]), max(range.high, keys[i])};
-    } else {
-#pragma unroll
-      for (int i = 0; i < RUN; i++) {
-        if (i < count - first) {
-          range = {min(range.low, keys[i]), max(range.high, keys[i])};
-        } else {
-          keys[i] = K::LAST;
-        }
-      }
-    }
+    for (int i = 0; i < RUN; i++) keys[i] = i < count - first ? keys[i] : K::LAST;
   }
 
-  // The keys that the group's threads count, of which `count` are no padding.
-  static DEVICE u32 with_padding(u32 count) { return ceil_div(count, RUN) * RUN; }
+  // Of this thread's keys, without the padding.
+  DEVICE Range<Key> range() const {
+    Range<Key> found{K::LAST, 0};
+    if (first + RUN <= count) {
+#pragma unroll
+      for (int i = 0; i < RUN; i++) found = {min(found.low, keys[i]), max(found.high, keys[i])};
+    } else if (has_keys) {
+#pragma unroll
+      for (int i = 0; i < RUN; i++) {
+        if (i < count - first) found = {min(found.low, keys[i]), max(found.high, keys[i])};
+      }
+    }
+    return found;
+  }
+
+  // The keys that the group's threads count.
+  DEVICE u32 with_padding() const { return ceil_div(count, RUN) * RUN; }
 
   // Counts a cut's keys in the panel's bins, and narrows it to the bin that judge() finds.
   template <class P, class Judge>
@@ -121,8 +124,19 @@ class Held {
   }
 
   // How many of this thread's keys are LAST, without the padding.
-  DEVICE u32 count_last(u32 count) const {
+  DEVICE u32 count_last() const {
     return has_keys ? lesser(count - first, RUN) - count_bits(mark_up_to(K::LAST - 1)) : 0;
+  }
+
+  // Returns how many keys there are up to `limit`, and lists their positions in order unless they are more
+  // than `most`. It ends with a barrier.
+  template <class G>
+  DEVICE u32 list_up_to(const G& group, Key limit, u32 most, u16* chosen) const {
+    u32 taken = mark_up_to(limit), total;
+    u16* to = chosen + group.sum_before(count_bits(taken), &total) + count_bits(taken);
+    while (total <= most && taken) *--to = first + pop_top_bit(taken);
+    group.sync();
+    return total;
   }
 
   // Lists the positions of the keys that a final cut takes, in order, and returns their number. Unless it is

@@ -12,13 +12,16 @@ DEVICE bool is_enough(const BracketParams& p, const Sifted& sifted) {
                              sifted.length <= p.list_capacity);
 }
 
+// Follows the rows' own. Its attempt is the latest of any row.
+DEVICE Sifted& of_all_rows(const BracketParams& p) { return global<Sifted>(p.sifted)[p.input.rows]; }
+
 // A block for each row. `launch` is the attempt, and the second takes only the rows that need it.
 template <class Bits>
 DEVICE void choose_pivots(const BracketParams& p) {
   for (u64 number = blockIdx.x; number < p.input.rows; number += gridDim.x) {
     Sifted& sifted = global<Sifted>(p.sifted)[number];
     if (p.launch && __syncthreads_or(is_enough(p, sifted))) continue;
-    if (threadIdx.x == 0) sifted = Sifted{}, sifted.attempt = p.launch;
+    if (threadIdx.x == 0) sifted = Sifted{}, of_all_rows(p).attempt = sifted.attempt = p.launch;
     fetch(Group<>{blockDim.x}, Row<Bits>::of(p.input, number),
           KeySpan<Bits>{dynamic_shared, 1u << p.log_samples}, false,
           [&](u32 i) { return sample_place(p.launch, i, p.log_samples, p.input.n); });
@@ -35,6 +38,7 @@ template <class Bits>
 DEVICE void sift(const BracketParams& p) {
   using K = Keys<Bits>;
   using Key = typename K::Key;
+  if (p.launch && of_all_rows(p).attempt < p.launch) return;
   constexpr u32 LOADS = K::WIDTH == 64 ? 16 : 32, BATCHED = K::WIDTH == 64 ? 3072 : 4096;
   __shared__ Bits batch_keys[BATCHED];
   __shared__ u32 batch_indices[BATCHED];

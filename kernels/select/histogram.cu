@@ -3,11 +3,13 @@
 #include "select/onchip.cuh"
 #include "select/targets.cuh"
 
-template <class Bits>
+// With one target, registers that the others would need are free.
+template <class Bits, bool SEVERAL>
 DEVICE void select_rows(const SelectParams& p) {
   using K = Keys<Bits>;
+  const u32 targets = SEVERAL ? p.targets.count : 1, step = SEVERAL ? p.copies.value : 1;
 
-  for_each_row<Bits>(p.input, p.grouping, p.copies, [&](const Crew<>& crew, u64 row, uint4* memory) {
+  for_each_row<Bits>(p.input, p.grouping, p.copies, [&](const Crew& crew, u64 row, uint4* memory) {
     const KeySpan<Bits> keys{memory, u32(p.input.n)};
     if (!p.grouping.side_by_side) {
       fetch(crew, Row<Bits>::of(p.input, row), keys, true, [](u32 i) { return i; });
@@ -19,15 +21,15 @@ DEVICE void select_rows(const SelectParams& p) {
     const u32 nans = K::is_float(p.input.order) && range.high == K::LAST ? keys.count_last(crew) : 0;
     const Census<typename K::Key> census(crew, keys, range.low, range.high, 0);
     // Each lane works out one target's position, and later its result.
-    const u32 step = p.copies.value;
+
     bool searched = false;
-    for (u32 first = blockIdx.x % p.copies; first < p.targets.count; first += 32 * step) {
+    for (u32 first = SEVERAL ? blockIdx.x % p.copies : 0; first < targets; first += 32 * step) {
       const u32 t = first + lane_id() * step;
-      const Position position = position_of(p.targets, lesser(t, p.targets.count - 1), keys.count, nans);
+      const Position position = position_of(p.targets, lesser(t, targets - 1), keys.count, nans);
       const u32 wanted = position.is_nan ? ~0u : u32(position.rank) << 1 | (position.weight != 0);
       Answer<Bits> answer{K::LAST, K::LAST};
-      for (u32 lane = 0; lane < 32 && first + lane * step < p.targets.count; lane++) {
-        const u32 its = __shfl_sync(ALL_LANES, wanted, lane);
+      for (u32 lane = 0; lane < 32 && first + lane * step < targets; lane++) {
+        const u32 its = SEVERAL ? __shfl_sync(ALL_LANES, wanted, lane) : wanted;
         if (its == ~0u) continue;
         if (searched) crew.sync(), crew.clear();
         searched = true;
@@ -35,14 +37,27 @@ DEVICE void select_rows(const SelectParams& p) {
         crew.sync();
         const auto found = find_rank(crew, keys, its >> 1, census.narrowed(crew.header().verdict));
         const auto upper = its & 1 ? find_next(crew, keys, found) : found.key;
-        if (lane_id() == lane) answer.lower = found.key, answer.upper = upper;
+        if (!SEVERAL || lane_id() == lane) answer.lower = found.key, answer.upper = upper;
       }
       // An index comes with one target, which is NaN only if the row holds one.
-      if (p.targets.indices && !searched) crew.sync();
-      if (p.targets.indices) answer.index = keys.first_of(crew, __shfl_sync(ALL_LANES, answer.lower, 0));
-      if (crew.rank() < 32 && t < p.targets.count) answer.write(p.input, p.targets, row, t, position);
+      if (!SEVERAL && p.targets.indices) {
+        if (!searched) crew.sync();
+        answer.index = keys.first_of(crew, answer.lower);
+      }
+      if (crew.rank() < 32 && t < targets) answer.write(p.input, p.targets, row, t, position);
     }
   });
 }
 
-KERNEL_FOR_EACH_WIDTH(select_histogram, SelectParams, select_rows, 1024)
+template <class Bits>
+DEVICE void with_one_target(const SelectParams& p) {
+  select_rows<Bits, false>(p);
+}
+
+template <class Bits>
+DEVICE void with_several_targets(const SelectParams& p) {
+  select_rows<Bits, true>(p);
+}
+
+KERNEL_FOR_EACH_WIDTH(select_histogram_one, SelectParams, with_one_target, 1024)
+KERNEL_FOR_EACH_WIDTH(select_histogram_several, SelectParams, with_several_targets, 1024)

@@ -107,7 +107,7 @@ DEVICE void for_each_row(const Input& input, const Grouping& grouping, const Sma
   const bool by_cluster = grouping.side_by_side == LOADED_BY_CLUSTER, by_warps = grouping.threads == 32;
   const u32 rows = by_warps ? blockDim.x / 32 : 1, mine = by_warps ? warp_id() : 0;
   uint4* const keys = dynamic_shared + mine * grouping.bytes / 16;
-  const Crew<> crew(grouping.threads, keys + grouping.key_bytes / 16);
+  const Crew crew(grouping.threads, keys + grouping.key_bytes / 16);
   // A cluster's blocks stay together to the end.
   const u32 behind = by_cluster ? blockIdx.x % MOST_CLUSTER_BLOCKS : 0;
   for (u64 first = u64{blockIdx.x / copies} * rows; first - behind < input.rows;

@@ -31,8 +31,7 @@ DEVICE void find_pivots(const BracketParams& p, u32 attempt, u64 n, u32 targets,
   using K = Keys<Bits>;
   using Key = typename K::Key;
   const KeySpan<Bits> sample{dynamic_shared, 1u << p.log_samples};
-  uint4* const scratch = dynamic_shared + p.scratch_packet;
-  const Crew<> block(blockDim.x, scratch, 2 * MOST_BINS);
+  const Crew block(blockDim.x, dynamic_shared + p.scratch_packet, 2 * MOST_BINS);
   block.clear();
   const auto mine = sample.convert(block, p.input.order);
   const auto range = block.enclose(mine.low, mine.high);
@@ -41,29 +40,27 @@ DEVICE void find_pivots(const BracketParams& p, u32 attempt, u64 n, u32 targets,
   const Census<Key> census(block, sample, range.low, range.high, 0);
   // Each lane works out one pivot's rank.
   const u32 of_lane = lesser(lane_id(), 2 * targets - 1);
-  const int ranks = pivot_rank(p, attempt, of_lane / 2, n, nans, of_lane % 2);
+  const int rank = pivot_rank(p, attempt, of_lane / 2, n, nans, of_lane % 2);
   __shared__ Verdict verdicts[2 * MOST_BRACKETS];
 #pragma unroll 1
   for (u32 pivot = 0; pivot < 2 * targets; pivot++)
-    census.find(block, __shfl_sync(ALL_LANES, ranks, pivot), verdicts[pivot]);
+    census.find(block, __shfl_sync(ALL_LANES, rank, pivot), verdicts[pivot]);
   __syncthreads();
 
-  // Each pivot gets some of the warps, to narrow it further. Spare warps repeat the last search:
-  // racecheck loses count of the barriers if some warps skip a named one.
-  const u32 log_size = bit_width(blockDim.x - 1) - bit_width(2 * targets - 1),
-            number = threadIdx.x >> log_size;
-  const u32 pivot = lesser(number, 2 * targets - 1);
-  const Crew<true> crew(1 << log_size, scratch + (number << log_size) * STAGE_BYTES / 32);
-  const int rank = __shfl_sync(ALL_LANES, ranks, pivot);
-  crew.clear();
-  crew.sync();
-  Key key = rank < 0 ? 0 : K::LAST;
-  if (rank >= 0 && rank < int(sample.count)) {
-    // A pivot need not be exact, unless it is a frequent value. The slack widens a bracket by about a tenth.
+  // A pivot need not be exact, unless it is a frequent value. The slack widens a bracket by about a tenth.
+  const u32 enough = 1 << p.log_samples / 2;
+  const bool exists = lane_id() < 2 * targets && u32(rank) < sample.count;
+  Narrowed<Key> near{};
+  if (exists) near = census.narrowed(verdicts[lane_id()]);
+  while (const u32 vague = __ballot_sync(ALL_LANES, near.low < near.high && near.count > enough)) {
+    const u32 pivot = __ffs(vague) - 1;
     KeySpan<Bits> keys = sample;
-    const auto near =
-        narrow_to_rank(crew, keys, rank, census.narrowed(verdicts[pivot]), 1 << p.log_samples / 2);
-    key = pivot % 2 ? near.high : near.low;
+    const auto nearer = narrow_to_rank(block, keys, __shfl_sync(ALL_LANES, rank, pivot),
+                                       census.narrowed(verdicts[pivot]), enough);
+    if (exists && rank - nearer.below < nearer.count) near = nearer;
   }
-  if (crew.rank() == 0 && number == pivot) found(pivot / 2, pivot % 2, key);
+  if (threadIdx.x < 2 * targets) {
+    const bool is_high = threadIdx.x % 2;
+    found(threadIdx.x / 2, is_high, !exists ? (rank < 0 ? 0 : K::LAST) : is_high ? near.high : near.low);
+  }
 }

@@ -7,8 +7,7 @@
 #include "common/verdict.cuh"
 
 // A group with its scratch.
-template <bool NAMED = false>
-struct Crew : Group<NAMED> {
+struct Crew : Group<> {
   struct Header {
     Verdict verdict;
     u32 cursors[2];
@@ -20,23 +19,21 @@ struct Crew : Group<NAMED> {
   u32 most_bins;
 
   DEVICE Crew(u32 size, void* scratch, u32 most_bins = MOST_BINS)
-      : Group<NAMED>{size, static_cast<u64*>(scratch) + SCRATCH_HEADER_BYTES / 8}, most_bins(most_bins) {}
+      : Group<>{size, static_cast<u64*>(scratch) + SCRATCH_HEADER_BYTES / 8}, most_bins(most_bins) {}
 
-  DEVICE u32 bin_count() const { return lesser(8 * this->size, most_bins); }
-  DEVICE Header& header() const { return *reinterpret_cast<Header*>(this->mail - SCRATCH_HEADER_BYTES / 8); }
-  DEVICE uint4* bins() const {
-    return reinterpret_cast<uint4*>(this->mail) + this->warps() * SCRATCH_WARP_BYTES / 16;
-  }
+  DEVICE u32 bin_count() const { return lesser(8 * size, most_bins); }
+  DEVICE Header& header() const { return *reinterpret_cast<Header*>(mail - SCRATCH_HEADER_BYTES / 8); }
+  DEVICE uint4* bins() const { return reinterpret_cast<uint4*>(mail) + warps() * SCRATCH_WARP_BYTES / 16; }
   DEVICE uint4* list() const { return bins() + bin_count() / 4; }
-  DEVICE uint4* end() const { return list() + this->size * LIST_BYTES_PER_THREAD / 16; }
+  DEVICE uint4* end() const { return list() + size * LIST_BYTES_PER_THREAD / 16; }
 
-  DEVICE bool has_bins() const { return 8 * this->rank() < bin_count(); }
-  DEVICE uint4* my_bins() const { return bins() + 2 * this->rank(); }
+  DEVICE bool has_bins() const { return 8 * rank() < bin_count(); }
+  DEVICE uint4* my_bins() const { return bins() + 2 * rank(); }
 
   // Empties the bins and the cursors.
   DEVICE void clear() const {
     if (has_bins()) my_bins()[0] = my_bins()[1] = uint4{};
-    if (this->rank() < 2) header().cursors[this->rank()] = 0;
+    if (rank() < 2) header().cursors[rank()] = 0;
   }
 };
 
@@ -159,8 +156,8 @@ class Census {
 
  public:
   // The crew's bins are empty before and after.
-  template <class Bits, class C>
-  DEVICE Census(const C& crew, const KeySpan<Bits>& keys, Key low, Key high, u32 below)
+  template <class Bits>
+  DEVICE Census(const Crew& crew, const KeySpan<Bits>& keys, Key low, Key high, u32 below)
       : low(low), high(high), shift(shift_for(high - low, crew.bin_count())) {
     u32* const bins = reinterpret_cast<u32*>(crew.bins());
     keys.for_each(crew, [&](Key key, u32) {
@@ -178,8 +175,7 @@ class Census {
   }
 
   // One of the crew's threads writes the verdict. A barrier must follow.
-  template <class C>
-  DEVICE void find(const C& crew, u32 rank, Verdict& to) const {
+  DEVICE void find(const Crew& crew, u32 rank, Verdict& to) const {
     Verdict::find(totals, crew.rank(), before, rank + 1, to);
   }
 
@@ -190,9 +186,9 @@ class Census {
 };
 
 // Narrows a range that holds this rank until it is one key or holds at most `enough`. `keys` may become a
-// list of fewer. The crew must have been cleared.
-template <class Bits, class C, class Key>
-DEVICE Narrowed<Key> narrow_to_rank(const C& crew, KeySpan<Bits>& keys, u32 rank, Narrowed<Key> range,
+// list of fewer. The crew is clear before and after.
+template <class Bits, class Key>
+DEVICE Narrowed<Key> narrow_to_rank(const Crew& crew, KeySpan<Bits>& keys, u32 rank, Narrowed<Key> range,
                                     u32 enough) {
   using K = Keys<Bits>;
   while (range.low < range.high && range.count > enough) {
@@ -204,6 +200,7 @@ DEVICE Narrowed<Key> narrow_to_rank(const C& crew, KeySpan<Bits>& keys, u32 rank
       if (list.count + crew.rank() < list.packet_count() * K::LANES) list[list.count + crew.rank()] = K::LAST;
       keys = list;
       crew.sync();
+      if (crew.rank() == 0) crew.header().cursors[0] = 0;
     }
     const Census<Key> census(crew, keys, range.low, range.high, range.below);
     census.find(crew, rank, crew.header().verdict);
@@ -214,8 +211,8 @@ DEVICE Narrowed<Key> narrow_to_rank(const C& crew, KeySpan<Bits>& keys, u32 rank
 }
 
 // The crew must have been cleared.
-template <class Bits, class C, class Key>
-DEVICE Found<Key> find_rank(const C& crew, KeySpan<Bits> keys, u32 rank, Narrowed<Key> range) {
+template <class Bits, class Key>
+DEVICE Found<Key> find_rank(const Crew& crew, KeySpan<Bits> keys, u32 rank, Narrowed<Key> range) {
   const auto [low, high, below, at_most] = narrow_to_rank(crew, keys, rank, range, 32);
   // The count is too high only for LAST, where the next key is the same anyway.
   if (low == high) return {low, low, below + at_most > rank + 1};
@@ -229,8 +226,8 @@ DEVICE Found<Key> find_rank(const C& crew, KeySpan<Bits> keys, u32 rank, Narrowe
 }
 
 // The key of the rank after the one that was found.
-template <class Bits, class C, class Key>
-DEVICE Key find_next(const C& crew, KeySpan<Bits> keys, const Found<Key>& found) {
+template <class Bits, class Key>
+DEVICE Key find_next(const Crew& crew, KeySpan<Bits> keys, const Found<Key>& found) {
   if (found.has_next) return found.next;
   Key next = Keys<Bits>::LAST;
   keys.for_each(crew, [&](Key key, u32) { next = key > found.key ? lesser(next, key) : next; });

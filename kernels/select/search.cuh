@@ -89,7 +89,7 @@ struct RankSearch {
     await_copies<0>();
     __syncthreads();
     if (keys.count > FEW) {
-      const Crew<> crew(blockDim.x, dynamic_shared + p.scratch_packet);
+      const Crew crew(blockDim.x, dynamic_shared + p.scratch_packet);
       crew.clear();
       crew.sync();
       const auto found = find_rank(crew, keys, rank,

@@ -26,8 +26,8 @@ DEVICE void select_rows(const SpreadParams& p) {
     __syncthreads();
   }
   const Held<Bits, PACKETS> held(stage, p.input.order, threadIdx.x, count);
-  const bool has_nan = K::is_float(p.input.order) && held.range.high == K::LAST;
-  const u32 nans = __syncthreads_or(has_nan) ? spread.block.sum(held.count_last(count)) : 0;
+  const bool has_nan = K::is_float(p.input.order) && held.range().high == K::LAST;
+  const u32 nans = __syncthreads_or(has_nan) ? spread.block.sum(held.count_last()) : 0;
   spread.begin();
 
   // The rank is known once the first round has brought the count of NaNs.
@@ -43,8 +43,7 @@ DEVICE void select_rows(const SpreadParams& p) {
       }
       return k - cut.below;
     };
-    cut =
-        held.narrow_once(spread, cut, [&] { return spread.judge(held.with_padding(count), nans, rank_for); });
+    cut = held.narrow_once(spread, cut, [&] { return spread.judge(held.with_padding(), nans, rank_for); });
     if (position.is_nan) cut.low = cut.high = K::LAST;
   } while (!cut.is_final(k));
 

@@ -20,31 +20,41 @@ struct Chooser {
   DEVICE Chooser(uint4* memory, u32 threads, u32 key_bytes)
       : stage{memory}, panel(threads, memory + key_bytes / 16) {}
 
-  // Lists the k best of the stage's values in `chosen`. No key of theirs is above `bound`, or above the
-  // result.
-  DEVICE Key choose(const Order& order, u32 count, u32 k, Key bound = K::LAST) const {
-    panel.clear();
+  struct Choice {
+    // No chosen key is above it.
+    Key bound;
+    u32 count;
+  };
+
+  // Lists the k best of the stage's values in `chosen`. No key of theirs is above `bound`. If at most `most`
+  // keys are within that, it lists them all instead, which is quicker.
+  DEVICE Choice choose(const Order& order, u32 count, u32 k, Key bound = K::LAST, u32 most = 0) const {
     const Held<Bits, PACKETS> held(stage, order, panel.rank(), count);
+    if (most && bound < K::LAST) {
+      if (const u32 all = held.list_up_to(panel, bound, most, chosen); all <= most) return {bound, all};
+    }
+    panel.clear();
     // If k threads have keys, the worst of their best keys bounds the k-th.
-    const bool by_bests = (k - 1) * S::RUN < count;
-    const Key high = by_bests ? min(held.range.low, held.range.high) : held.range.high;
-    const auto range = panel.enclose(held.range.low, high);
+    const auto mine = held.range();
+    const auto range =
+        panel.enclose(mine.low, (k - 1) * S::RUN < count ? min(mine.low, mine.high) : mine.high);
     const auto cut = held.narrow(panel, Cut<Key>{range.low, min(range.high, bound)}, k,
                                  [&](u32 rank) { return panel.judge(rank); });
     held.list(panel, cut, cut.is_clean(k), [&](u32, u32) { return k - cut.below; }, chosen);
-    return cut.high;
+    return {cut.high, k};
   }
 
-  // Writes a row's results: the k chosen values, of which the one at position i has index(i), and any
-  // padding.
+  // Writes a row's results: the best k of `count` chosen values, of which the one at position i has index(i),
+  // and any padding. Only sorting can leave some out.
   template <class Index>
-  DEVICE void write(const ChooseParams& p, const Row<Bits>& row, u64 number, u32 k, Index index) const {
+  DEVICE void write(const ChooseParams& p, const Row<Bits>& row, u64 number, u32 k, u32 count,
+                    Index index) const {
     const RowResults<Bits> results(p.results, p.input.order, row, number);
-    if (p.results.sorted && k > 1) {
+    if (p.results.sorted && count > 1) {
 #pragma unroll 1
-      for (u32 i = panel.rank(); i < k; i += panel.size)
+      for (u32 i = panel.rank(); i < count; i += panel.size)
         stage[chosen[i]] = K::of(p.input.order, stage[chosen[i]]);
-      arrange<Bits>(panel, stage, chosen, k, chosen + k);
+      arrange<Bits>(panel, stage, chosen, count, chosen + count);
 #pragma unroll 1
       for (u32 i = panel.rank(); i < k; i += panel.size) results.write(i, stage[chosen[i]], index(chosen[i]));
     } else {

@@ -9,8 +9,8 @@ DEVICE void descend(const ChooseParams& p, const Chooser& chooser, u64 number) {
   const auto row = Row<Bits>::of(p.input, number);
   const u32 wanted = p.results.k;
   // Two lists of the chosen chunks follow the room for the chosen positions.
-  u32* const lists = reinterpret_cast<u32*>(chooser.chosen) + wanted;
-  u32 depth = p.depth, k = 0, log_chunk = p.levels[0].log_chunk;
+  u32* const lists = reinterpret_cast<u32*>(chooser.chosen) + p.most_chosen;
+  u32 depth = p.depth, k = 0, listed = 0, log_chunk = p.levels[0].log_chunk;
   const auto chosen_chunks = [&] { return InChunks{lists + depth % 2 * wanted, log_chunk}; };
   if (row.n) {
     const auto top = level_of(p.levels, depth, row, number);
@@ -26,9 +26,11 @@ DEVICE void descend(const ChooseParams& p, const Chooser& chooser, u64 number) {
     auto bound = Keys<Bits>::LAST;
     for (u32 count = top.n;;) {
       k = lesser(wanted, count);
-      const auto kth = chooser.choose(order_at(p.input, depth), count, k, bound);
+      const u32 most = depth ? wanted : p.results.sorted ? p.most_chosen : 0;
+      const auto choice = chooser.choose(order_at(p.input, depth), count, k, bound, most);
+      listed = choice.count;
       if (depth == 0) break;
-      if (k == wanted) bound = kth;
+      if (k == wanted) bound = choice.bound;
       u32* const next = lists + (depth - 1) % 2 * wanted;
 #pragma unroll 1
       for (u32 i = threadIdx.x; i < k; i += blockDim.x)
@@ -40,7 +42,7 @@ DEVICE void descend(const ChooseParams& p, const Chooser& chooser, u64 number) {
       chooser.stage.fetch(level, threadIdx.x, count, chosen_chunks());
     }
   }
-  chooser.write(p, row, number, k, chosen_chunks());
+  chooser.write(p, row, number, k, listed, chosen_chunks());
 }
 
 template <class Bits, class Chooser>

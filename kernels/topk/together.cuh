@@ -30,7 +30,7 @@ DEVICE void choose_together(const TogetherParams& p) {
   u32 place = 0, taken = 0;
   if (k) {
     const auto cut = held.narrow(blocks, Cut<typename K::Key>{0, K::LAST}, k,
-                                 [&](u32 rank) { return blocks.judge(held.with_padding(count), rank); });
+                                 [&](u32 rank) { return blocks.judge(held.with_padding(), rank); });
     const auto room_for = [&](u32 below, u32 inside) {
       const Earlier earlier = blocks.earlier(below, inside);
       const u32 room = k - cut.below, earlier_ties = lesser(earlier.inside, room);

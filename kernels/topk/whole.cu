@@ -12,7 +12,7 @@ DEVICE void block_for_each_row(const ChooseParams& p) {
     if (p.rows_ahead && threadIdx.x == 0 && number + p.rows_ahead < p.input.rows)
       prefetch_l2(p.input.address + offset_of(p.input.kept, number + p.rows_ahead), p.input.n * sizeof(Bits));
     if (k) chooser.choose(p.input.order, row.n, k);
-    chooser.write(p, row, number, k, InOrder{});
+    chooser.write(p, row, number, k, k, InOrder{});
     __syncthreads();
   }
 }
@@ -37,7 +37,7 @@ DEVICE void side_by_side(const ChooseParams& p) {
       const auto chooser = chooser_of(mine);
       const u32 n = length_of(p.input, first + mine), k = lesser<u32>(p.results.k, n);
       if (k) chooser.choose(p.input.order, n, k);
-      chooser.write(p, Row<Bits>::of(p.input, first + mine), first + mine, k, InOrder{});
+      chooser.write(p, Row<Bits>::of(p.input, first + mine), first + mine, k, k, InOrder{});
     }
     __syncthreads();
   }

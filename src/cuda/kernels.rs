@@ -68,7 +68,9 @@ modules! {
         "16_median6" "16_median10" "16_median16" "16_median20" "16_median26" "16_median32" "16_median50"
         "32_median6" "32_median10" "32_median16" "32_median20" "32_median26" "32_median32" "32_median50"
     ];
-    SELECT_HISTOGRAM = "select_histogram" ["8" "16" "32" "64"];
+    SELECT_HISTOGRAM = "select_histogram" [
+        "one_8" "one_16" "one_32" "one_64" "several_8" "several_16" "several_32" "several_64"
+    ];
     SELECT_SPREAD = "select_spread" [
         "short_8" "short_16" "short_32" "short_64" "long_8" "long_16" "long_32" "long_64"
     ];

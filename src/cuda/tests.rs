@@ -112,7 +112,7 @@ fn list_pieces(p: &BracketParams, lists: u64, size: u64) -> Vec<Piece> {
     vec![
         (p.lists, candidates * size),
         (p.positions, if p.targets.indices == 0 { 0 } else { candidates * 4 }),
-        (p.sifted, lists * size_of::<Sifted>() as u64),
+        (p.sifted, (lists + 1) * size_of::<Sifted>() as u64),
     ]
 }
 

@@ -30,7 +30,6 @@ SELECTIONS = [
     TopK((5001, 3), 3, axis=0),
     TopK((2, 50_001), 9),
     TopK((300_001,), 200),
-    
     TopK((40_001,), 3000, unsorted=True),
     TopK((300_001,), 2500),
     TopK((70_001,), 600),
@@ -39,6 +38,8 @@ SELECTIONS = [
     TopK((300_001,), 9000, unsorted=True),
     *(KthValue((40, n), 2, axes=(1,)) for n in (7, 15, 31, 63, 501)),
     *(Median((40, n), axes=(1,)) for n in (5, 9, 15, 19, 25, 31, 49)),
+    Quantile((300, 501), 3, axes=(1,), q_on_device=True),
+    Quantile((9001,), 3, q_on_device=True),
     Median((3001, 9), axes=(0,)),
     Median((70_001, 3), axes=(0,), index_dtype="i64"),
     Median((1_100_001,), index_dtype="i64"),

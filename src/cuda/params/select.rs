@@ -113,7 +113,7 @@ pub struct BracketParams {
     pub positions: u64,
     /// For each block: its state between two launches. Absent if one launch does everything.
     pub progress: u64,
-    /// For each row, if the rows are sifted side by side. A row then has one list, and its positions are indices.
+    /// For each row and one more, if the rows are sifted side by side. A row then has one list, and its positions are indices.
     pub sifted: u64,
     /// Takes the values on the near side of a rank's bracket, or inside it.
     pub survivors: SurvivorTable,

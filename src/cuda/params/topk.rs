@@ -66,7 +66,9 @@ pub struct ChooseParams {
     pub cached: u32,
     pub grouping: Grouping,
     /// How much later the row comes that a group asks L2 to fetch. 0 for none.
-    pub rows_ahead: u64,
+    pub rows_ahead: u32,
+    /// Room for positions. Sorting picks the best k of them.
+    pub most_chosen: u32,
 }
 
 #[repr(C)]

@@ -115,7 +115,7 @@ impl Bracket {
         let room = 1 << (key_bytes / size).min(MOST_SAMPLES).ilog2();
         // A larger sample takes longer, and leaves fewer candidates. With their indices, those of a smaller one
         // than 8,192 would overflow the lists.
-        let wanted = match input.n / parts {
+        let wanted = match input.n * u64::from(targets.count) / parts {
             524_288.. => MOST_SAMPLES,
             _ if targets.indices != 0 && input.rows * input.n * size > 16 << 20 => 8192,
             131_072.. => 8192,
@@ -135,7 +135,7 @@ impl Bracket {
             survivors,
             boards: if parts > 1 { arena.take(teams * board_bytes) } else { 0 },
             progress: if stepwise { arena.take(blocks * u64::from(PROGRESS_BYTES)) } else { 0 },
-            sifted: if sifts { arena.take(input.rows * size_of::<Sifted>() as u64) } else { 0 },
+            sifted: if sifts { arena.take((input.rows + 1) * size_of::<Sifted>() as u64) } else { 0 },
             gathered: arena.take(teams * gather_pitch * size),
             gather_pitch: gather_pitch as u32,
             gather_capacity: gather_capacity as u32,

@@ -74,7 +74,8 @@ impl OnChip {
         let copies =
             if together > 1 { 1 } else { (u64::from(gpu.sms) / blocks).clamp(1, targets.count.into()) };
         let p = SelectParams { input, targets, grouping, copies: copies.into() };
-        let kernel = kernels::SELECT_HISTOGRAM.variant(&[rows::width(rows.dtype)]);
+        let variant = if targets.count > 1 { "several_" } else { "one_" };
+        let kernel = kernels::SELECT_HISTOGRAM.variant(&[variant, rows::width(rows.dtype)]);
         let launch = Launch::new(kernel, blocks * copies, grouping.threads * rows_per_block, &p);
         Launch { schedule, ..launch.shared(grouping.bytes * rows_per_block) }
     }

@@ -27,6 +27,11 @@ fn log_span(size: u64) -> u32 {
     (u64::from(TILE_PACKETS * 16 * STREAM_THREADS / 32) / size).ilog2()
 }
 
+/// The bound from the chunks' keys usually lets only a few more than k values pass.
+fn most_chosen(problem: &TopK, depth: u32) -> u64 {
+    problem.k + if depth > 0 && problem.sorted { 4 + (problem.k / 4).min(60) } else { 0 }
+}
+
 /// The keys of the level above these.
 fn length(n: u64, log_chunks: &[u32]) -> u64 {
     log_chunks.iter().fold(n, |n, log_chunk| n.div_ceil(1 << log_chunk))
@@ -73,7 +78,8 @@ impl Choose {
         let (rows, dtype, sms) = (problem.rows.count(), problem.rows.dtype, u64::from(gpu.sms));
         // The chosen positions, room to sort them, and two lists of chunks.
         let position_lists = if depth > 0 || problem.sorted { 2 } else { 1 };
-        let list_bytes = problem.k * (2 * position_lists + if depth > 0 { 8 } else { 0 });
+        let list_bytes =
+            most_chosen(problem, depth) * 2 * position_lists + if depth > 0 { 8 * problem.k } else { 0 };
         let side_by_side = depth == 0 && rows::lie_side_by_side(&problem.rows);
         let fit = |run: Run| {
             let (threads, key_bytes) = (run.threads(keys), (keys * dtype.size()).next_multiple_of(128));
@@ -145,10 +151,11 @@ impl Choose {
             grouping,
             // A block that starts soon then finds its row in L2.
             rows_ahead: if depth == 0 && input.contiguous != 0 && row_bytes >= 1 << 14 {
-                at_once / 2
+                (at_once / 2) as u32
             } else {
                 0
             },
+            most_chosen: most_chosen(problem, depth) as u32,
         };
         // A group can work out its own chunks' keys, so that its choosing overlaps the others' reading. That pays
         // for many short rows, and for very long ones that keep the GPU full to the end.
