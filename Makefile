@@ -5,7 +5,8 @@
 # make wheel      a wheel in dist/
 # make test-gpu   the GPU tests, on that wheel, with the machine's own Python: no cargo, no network
 # make sanitize   likewise: compute-sanitizer's four tools, on cases that launch every kernel
-# make stress     likewise: the portable plans, PTX alone, 20,000 random cases and a soak of 100,000 calls
+# make stress     likewise: the portable plans, PTX alone, 20,000 random cases and a soak of 100,000 calls.
+#                 Each also runs alone, as stress-portable, stress-ptx, stress-random and stress-soak
 #
 # It needs Rust, a C++ compiler and Python, and fetches the rest from PyPI into .venv.
 
@@ -18,7 +19,7 @@ PIP := "$(VENV)/bin/python" -m pip --disable-pip-version-check
 export FERROSTAT_KERNEL_DIR ?= $(CURDIR)/build/kernels
 export CARGO_TARGET_DIR ?= $(CURDIR)/target
 
-ifeq ($(filter test-gpu sanitize stress,$(MAKECMDGOALS)),)
+ifeq ($(filter test-gpu sanitize stress%,$(MAKECMDGOALS)),)
 export PATH := $(VENV)/bin:$(PATH)
 ifeq ($(CUDACXX)$(filter none,$(FERROSTAT_CUDA_ARCHS)),)
 NVCC := .venv/cuda
@@ -30,7 +31,9 @@ GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),.venv/has-gpu)
 C_SOURCES = $(filter-out %/ferrostat.h,$(shell find bench c_tests examples include kernels tests \
 	-regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)' -not -path '*/build/*'))
 
-.PHONY: demo test lint bench wheel install unpack test-gpu sanitize stress freeze clean
+STRESS := stress-portable stress-ptx stress-random stress-soak
+
+.PHONY: demo test lint bench wheel install unpack test-gpu sanitize stress $(STRESS) freeze clean
 .NOTPARALLEL:
 
 demo: install $(GPU)
@@ -81,11 +84,20 @@ sanitize: unpack
 			$(GPU_PYTEST) tests/conformance/test_every_kernel.py; \
 	done
 
-# PyTorch's own kernels have no PTX, so that run takes the conformance suite alone.
-stress: unpack
+stress: $(STRESS)
+
+stress-portable: unpack
 	FERROSTAT_PORTABLE=1 $(GPU_PYTEST) $(PARALLEL)
+
+# PyTorch's own kernels have no PTX, so this takes the conformance suite alone.
+stress-ptx: unpack
 	CUDA_FORCE_PTX_JIT=1 $(GPU_PYTEST) $(PARALLEL) tests/conformance
+
+stress-random: unpack
 	FERROSTAT_RANDOM_CASES=20000 $(GPU_PYTEST) $(PARALLEL) tests/conformance/test_random.py
+
+# It watches the whole GPU's memory, so no other process may use that meanwhile.
+stress-soak: unpack
 	FERROSTAT_SOAK_CALLS=100000 $(GPU_PYTEST) tests/conformance/test_soak.py
 
 # For a release: records the header's additions, which then cannot be taken back.

@@ -114,7 +114,7 @@ def median() -> Iterator[Cell]:
 
 def batchnorm() -> Iterator[Cell]:
     rows = (1000, 4000, 16_000, 64_000, 250_000, 1_000_000, 4_000_000)
-    channels = (1, 3, 16, 50, 96, 256, 300, 1024, 4096)
+    channels = (1, 3, 16, 50, 96, 256, 300, 1001, 1024, 4096)
     for phase, (y, x) in itertools.product(PHASES, _grid(rows, channels)):
         yield {"panel": phase, "x": x, "y": y, **_time(BatchNorm((y, x), phase).trial(Setup()))}
 

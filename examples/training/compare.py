@@ -20,16 +20,19 @@ WARM_UP_STEPS = 2
 class Options(NamedTuple):
     device: str
     steps: int
+    batch: int
 
 
-def options(description: str | None) -> Options:
+def options(description: str | None, gpu_batch: int, cpu_batch: int) -> Options:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--quick", action="store_true", help="train for 10 steps, not 60")
     parser.add_argument("--device", choices=["cuda", "cpu"], help="the default is cuda, if there is a GPU")
+    parser.add_argument("--batch", type=int, help=f"samples in a step; on a GPU the default is {gpu_batch}")
     given = parser.parse_args()
     device = given.device or ("cuda" if torch.cuda.is_available() else "cpu")
     print(torch.cuda.get_device_name() if device == "cuda" else "CPU, at a smaller size", flush=True)
-    return Options(device, 10 if given.quick else 60)
+    batch = given.batch or (gpu_batch if device == "cuda" else cpu_batch)
+    return Options(device, 10 if given.quick else 60, batch)
 
 
 def compare(

@@ -1,6 +1,6 @@
 """Trains a per-point MLP on synthetic point clouds, before and after `ferrostat.torch.convert`.
 
-As in real scans, the number of points changes with every step.
+As in real scans, each cloud has another number of points, and so has each step.
 """
 
 import itertools
@@ -14,7 +14,7 @@ CLASSES = 12
 
 
 def main() -> None:
-    settings = options(__doc__)
+    settings = options(__doc__, gpu_batch=8, cpu_batch=1)
     fewest, most = (100_000, 160_000) if settings.device == "cuda" else (2_000, 3_200)
     torch.manual_seed(0)
     torch.set_float32_matmul_precision("high")
@@ -26,7 +26,9 @@ def main() -> None:
 
     def next_batch() -> tuple[Tensor, Tensor]:
         """Each point belongs to the object whose centre is nearest."""
-        points = torch.randn(int(torch.randint(fewest, most, ())), 3, device=settings.device)
+        points = torch.randn(
+            int(torch.randint(fewest, most, (settings.batch,)).sum()), 3, device=settings.device
+        )
         return points, (points[:, None] - centres).square().sum(2).argmin(1)
 
     compare(model, next_batch, settings, learning_rate=0.05, autocast=False)

@@ -9,9 +9,9 @@ CLASSES = 10
 
 
 def main() -> None:
-    settings = options(__doc__)
+    settings = options(__doc__, gpu_batch=256, cpu_batch=8)
     on_gpu = settings.device == "cuda"
-    batch, side = (256, 224) if on_gpu else (8, 64)
+    batch, side = settings.batch, 224 if on_gpu else 64
     torch.manual_seed(0)
     with torch.device(settings.device):
         model = torchvision.models.resnet50(num_classes=CLASSES, zero_init_residual=True)

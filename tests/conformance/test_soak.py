@@ -24,6 +24,7 @@ CASES = [
     Median((9, 3000), axes=(0,), mean=True, dtype="u16"),
     KthValue((3, 9000), 9, axes=(1,)),
     Quantile((200_000,), 3, data="nan", skip_nan=True),
+    Quantile((17, 66_001), 3, axes=(1,)),
     BatchNorm((600, 64), **STATELESS),
     BatchNorm((8, 6, 400), relu=True, residual="dense", dtype="f16", **STATELESS),
 ]
