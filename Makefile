@@ -15,7 +15,16 @@ PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 PIP := "$(VENV)/bin/python" -m pip --disable-pip-version-check
 
-# Every build below shares these two folders, so each kernel and each crate is compiled once.
+# By itself, the demo builds only for this machine's GPUs, or else for an H100. That takes half the time.
+ifeq ($(MAKECMDGOALS)$(FERROSTAT_CUDA_ARCHS),demo)
+CAPABILITIES := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^[0-9.]+$$')
+export FERROSTAT_CUDA_ARCHS := $(or $(sort $(subst .,,$(CAPABILITIES))),90)
+export FERROSTAT_KERNEL_DIR ?= $(CURDIR)/build/demo/kernels
+DIST := build/demo
+endif
+DIST ?= dist
+
+# The other builds share these two folders, so each kernel and each crate is compiled once.
 export FERROSTAT_KERNEL_DIR ?= $(CURDIR)/build/kernels
 export CARGO_TARGET_DIR ?= $(CURDIR)/target
 
@@ -59,12 +68,12 @@ bench: install .venv/has-charts $(GPU)
 	python -m bench.draw build/bench
 
 wheel: .venv/has-build $(NVCC)
-	@rm -f dist/ferrostat-*.whl
+	@rm -f $(DIST)/ferrostat-*.whl
 	@echo "Building ferrostat. The first time, its kernels take some minutes."
-	@$(PIP) wheel --quiet --no-deps --no-build-isolation --wheel-dir dist .
+	@$(PIP) wheel --quiet --no-deps --no-build-isolation --wheel-dir $(DIST) .
 
 install: wheel
-	@$(PIP) install --quiet --no-deps --force-reinstall dist/ferrostat-*.whl
+	@$(PIP) install --quiet --no-deps --force-reinstall $(DIST)/ferrostat-*.whl
 
 WHEEL ?= dist/ferrostat-*.whl
 GPU_PYTEST = env PYTHONPATH="$(CURDIR)/build/site" FERROSTAT_REQUIRE_GPU=1 $(PYTHON) -m pytest -m gpu $(PYTEST_FLAGS)

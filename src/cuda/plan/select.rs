@@ -10,6 +10,8 @@ use crate::problem::{DType, Interpolation, NanRule, Select, Target};
 use bytemuck::Zeroable;
 
 const NETWORK_THREADS: u32 = 128;
+/// One block takes longer over more values than several do, if the GPU has them to spare.
+const LONGEST_UNSPREAD: u64 = 24_576;
 const ANY_NETWORKS: [(u64, &str); 4] = [(8, "_any8"), (16, "_any16"), (32, "_any32"), (64, "_any64")];
 const MEDIAN_NETWORKS: [(u64, &str); 7] = [
     (6, "_median6"),
@@ -82,12 +84,10 @@ fn teams(problem: &Select) -> u64 {
 
 pub fn workspace_size(problem: &Select) -> u64 {
     // What fits the least shared memory fits any.
-    if OnChip::new(&problem.rows, &Gpu::PORTABLE).is_some() {
-        0
-    } else {
-        let spread = Spread::workspace_size(&problem.rows, teams(problem)).unwrap_or(0);
-        Arena::measure(|arena| Bracket::new(&problem.rows, 0, arena)).max(spread)
-    }
+    let fits = OnChip::new(&problem.rows, &Gpu::PORTABLE).is_some();
+    let bracket = if fits { 0 } else { Arena::measure(|arena| Bracket::new(&problem.rows, 0, arena)) };
+    let spreads = !fits || problem.rows.n() > LONGEST_UNSPREAD;
+    bracket.max(Spread::workspace_size(&problem.rows, teams(problem)).filter(|_| spreads).unwrap_or(0))
 }
 
 pub fn plan(problem: &Select, gpu: &Gpu, arena: &mut Arena) -> Vec<Launch> {
@@ -104,13 +104,15 @@ pub fn plan(problem: &Select, gpu: &Gpu, arena: &mut Arena) -> Vec<Launch> {
         };
         return batches(problem, u64::MAX).map(launch).collect();
     }
-    if let Some(chip) = OnChip::new(rows, gpu) {
+    let spread =
+        Spread::new(rows, teams(problem), 0, gpu).filter(|_| problem.target.count() <= MOST_HOST_Q as u64);
+    let spreads_first =
+        rows.n() > LONGEST_UNSPREAD && spread.as_ref().is_some_and(|spread| spread.has_short_runs(rows));
+    if let Some(chip) = OnChip::new(rows, gpu).filter(|_| !spreads_first) {
         let launch = |targets| chip.launch(rows, gpu, input, targets);
         return batches(problem, u64::MAX).map(launch).collect();
     }
-    if let Some(spread) = Spread::new(rows, teams(problem), 0, gpu)
-        && problem.target.count() <= MOST_HOST_Q as u64
-    {
+    if let Some(spread) = spread {
         let sharing = spread.sharing(rows, arena);
         let launch =
             |targets| spread.launch(&kernels::SELECT_SPREAD, rows, &SpreadParams { input, targets, sharing });

@@ -58,6 +58,10 @@ impl Spread {
         fits.then_some(Self { run, teams, blocks: n.div_ceil(stretch), threads, stretch, shared_bytes })
     }
 
+    pub fn has_short_runs(&self, rows: &Rows) -> bool {
+        self.stretch == shortest_stretch(rows)
+    }
+
     pub fn sharing(&self, rows: &Rows, arena: &mut Arena) -> Sharing {
         let pitch = pitch(rows, self.blocks);
         Sharing {
