@@ -24,12 +24,6 @@ struct Keys {
     }
   }
 
-  // The same for a lane that is known only at run time.
-  static DEVICE Key any_lane(const uint4& packet, u32 i) {
-    const u64 half = i < LANES / 2 ? u64{packet.y} << 32 | packet.x : u64{packet.w} << 32 | packet.z;
-    return Bits(half >> i * WIDTH % 64);
-  }
-
   // The lanes must be empty.
   static DEVICE void set_lane(uint4& packet, int i, Key bits) {
     const int at = i * WIDTH / 32;
