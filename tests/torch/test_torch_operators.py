@@ -54,11 +54,13 @@ def operator_samples(device):
         ("quantile", (rows, q, 0.0, 1, False, "linear", True)),
         ("batch_norm", (rows, weight, None, None, None, *running[:2], None, False, 0.1, 1e-5, False)),
         ("batch_norm_update", (*fused, *running, True, None, 1e-5, True)),
+        ("batch_norm_with_moments", (*fused, 1e-5, True)),
         ("batch_norm_backward", (*backward, None, True, True, [True, True, False, True, False])),
         ("batch_norm_backward", (*backward, None, True, True, [False, True, True, False, True])),
         ("batch_norm_backward", (*backward, records, True, True, [True, False, False, True, False])),
         ("batch_norm_statistics", (plain[0], mask)),
         ("batch_norm_merge", (*plain, records, *running, 0.1, 1e-5)),
+        ("batch_norm_merge_with_moments", (plain[0], records, 1e-5)),
         ("batch_norm_apply", (*plain, saved, True)),
     ]
 
@@ -87,7 +89,7 @@ def test_eager_calls_run_no_pytorch_operator(device):
     with torch.autograd.profiler.profile() as profile:
         ft.topk(view, 2, lengths=lengths), ft.kthvalue(view, 2), ft.median(view), ft.nanmedian(view, 0)
         ft.quantile(view, 0.5), ft.nanquantile(view, q, 1)
-        grad(layer(x, residual, mask), (x, residual, *layer.parameters()), gradient)
+        grad(layer(x, residual=residual, mask=mask), (x, residual, *layer.parameters()), gradient)
     names = {event.name for event in profile.function_events}
     assert "FerrostatBatchNormUpdateBackward" in names
     assert {name for name in names if name.startswith("aten::")} == set()
@@ -113,7 +115,7 @@ def test_checkpointing(device, reentrant, create_graph):
     x = torch.randn(9, 4, device=device, requires_grad=True)
 
     def function(x):
-        return total(selections(ft, layer(x, x) + x))
+        return total(selections(ft, layer(x, residual=x) + x))
 
     loss = checkpoint(function, x, use_reentrant=reentrant)
     if reentrant:
@@ -268,7 +270,7 @@ class Block(nn.Module):
         self.plain, self.fused = ft.BatchNorm2d(4), ft.BatchNorm2d(4, momentum=None, activation="relu")
 
     def forward(self, x, mask):
-        rows = self.fused(self.plain(x).sin(), x, mask).flatten(1) + x.flatten(1)
+        rows = self.fused(self.plain(x).sin(), residual=x, mask=mask).flatten(1) + x.flatten(1)
         return total((*selections(ft, rows), ft.topk(rows, rows.shape[0], by_magnitude=True).values))
 
 
@@ -329,7 +331,7 @@ def test_one_dynamic_graph_serves_every_row_count():
         return graph
 
     compiled = torch.compile(
-        lambda x: ft.topk(layer(x, x), 2, 0), backend=backend, fullgraph=True, dynamic=True
+        lambda x: ft.topk(layer(x, residual=x), 2, 0), backend=backend, fullgraph=True, dynamic=True
     )
     for rows in (5, 9, 300):
         assert compiled(torch.randn(rows, 4)).indices.shape == (2, 4)
@@ -341,7 +343,7 @@ def test_one_dynamic_graph_serves_every_row_count():
 def test_an_eager_forward_with_a_backward_inside_compile(compiled_autograd):
     torch.compiler.reset()
     layer, x = ft.BatchNorm1d(4, activation="relu"), torch.randn(9, 4, requires_grad=True)
-    losses = [total(ft.topk(layer(x, x), 2)) for _ in range(2)]
+    losses = [total(ft.topk(layer(x, residual=x), 2)) for _ in range(2)]
     with torch._dynamo.config.patch(compiled_autograd=compiled_autograd):
         torch.compile(lambda loss: loss.backward(), backend="aot_eager")(losses[0])
     assert_close(x.grad, grad(losses[1], x)[0])
@@ -362,7 +364,7 @@ def test_cuda_graphs_and_side_streams():
 
     def step(layer):
         leaf = x.detach().requires_grad_()
-        output = layer(leaf, leaf)
+        output = layer(leaf, residual=leaf)
         results = (*selections(ft, leaf), *ft.topk(leaf.flatten(), 50), output)
         gradients = grad(total(results), (leaf, *layer.parameters()))
         return [result.detach() for result in (*results, *gradients)]

@@ -22,6 +22,7 @@ from ferrostat.torch import distributed as across
 from torch import nn
 from torch.autograd import grad
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch_support import (
     FLOATS,
     FUSIONS,
@@ -92,10 +93,10 @@ def compare_with_one_process(device, split, activation, residual, mask, wrap=lam
     for _ in range(2):
         x, _, _, skip, valid = batch_norm_operands((10, 4, 3, 3), device, torch.float64, residual, mask)
         x, gradient = x.contiguous(memory_format=torch.channels_last), torch.randn(x.shape).to(x)
-        expected = whole(x, skip, valid)
+        expected = whole(x, residual=skip, mask=valid)
         wanted = grad(expected, [*whole.parameters(), *present(x, skip)], gradient)
         inputs = [shard(tensor, split) for tensor in (x, skip, valid)]
-        output = run(*inputs)
+        output = run(inputs[0], residual=inputs[1], mask=inputs[2])
         found = grad(output, [*layer.parameters(), *present(*inputs[:2])], shard(gradient, split))
         assert_close([output, *found[2:]], [shard(tensor, split) for tensor in (expected, *wanted[2:])])
         assert_close([summed(tensor) for tensor in found[:2]], wanted[:2])
@@ -114,9 +115,16 @@ def sync_batchnorm_compiles(device):
     def compiled(layer):
         return torch.compile(layer, fullgraph=True, backend="aot_eager")
 
+    def recomputed(layer):
+        def run(x, **additions):
+            return checkpoint(layer, x, use_reentrant=False, **additions)
+
+        return torch.compile(run, fullgraph=True, backend="aot_eager_decomp_partition")
+
     # PyTorch's traceable collectives do not take CUDA tensors through gloo.
     device = "cpu" if dist.get_backend() == "gloo" else device
     compare_with_one_process(device, SPLITS[1], "relu", True, True, compiled)
+    compare_with_one_process(device, SPLITS[1], "relu", True, True, recomputed)
 
 
 @check
@@ -154,7 +162,7 @@ def sync_batchnorm_refuses_without_writing(device):
     layer, x = sync_layer(4, device=device), torch.randn(5, 4).to(device).requires_grad_()
     before = copy.deepcopy(layer.state_dict())
     with pytest.raises(RuntimeError, match="residual must be"):
-        layer(x, x.double())
+        layer(x, residual=x.double())
     with pytest.raises(NotImplementedError, match="vmap"):
         torch.vmap(layer)(x[None])
     assert_same(layer.state_dict(), before)

@@ -6,6 +6,8 @@ Channels are dimension 1. A mask has the input's shape with 1 there.
 import functools
 import math
 from collections.abc import Sequence
+from itertools import pairwise
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from ferrostat import _abi
 from ferrostat.torch._library import DTYPES, FLOATS, PLANS, Plan, Shape, dense_strides, int64s, same_device
+from ferrostat.torch._symbolic import is_known, is_less, require, same_shape
 
 # A tensor's shape, strides, type and device.
 Meta = tuple[Shape, Shape, torch.dtype, torch.device]
@@ -29,9 +32,11 @@ def set_max_sms(count: int | None) -> None:
     The cap holds for every thread of the process. None lifts it.
     """
     global sm_cap
-    if count is not None and (type(count) is not int or not 0 < count < 1 << 31):
+    if count is not None and (
+        isinstance(count, bool) or not isinstance(count, Integral) or not 0 < count < 1 << 31
+    ):
         raise ValueError(f"count must be a positive int, or None for all multiprocessors, but got {count!r}")
-    sm_cap = count or 0
+    sm_cap = int(count or 0)
 
 
 def get_max_sms() -> int | None:
@@ -78,9 +83,13 @@ def _check_vectors(call: Call, *names: str) -> torch.dtype:
 
 
 def _check_like(name: str, meta: Meta | None, shape: Sequence[int], dtype: torch.dtype) -> None:
-    if meta is not None and (tuple(meta[0]) != tuple(shape) or meta[2] != dtype):
-        raise RuntimeError(
-            f"{name} must be {dtype} of shape {tuple(shape)}, but is {meta[2]} of shape {tuple(meta[0])}"
+    if meta is not None:
+        require(
+            meta[2] == dtype and same_shape(meta[0], shape),
+            RuntimeError,
+            lambda: (
+                f"{name} must be {dtype} of shape {tuple(shape)}, but is {meta[2]} of shape {tuple(meta[0])}"
+            ),
         )
 
 
@@ -103,21 +112,34 @@ def _check(call: Call) -> tuple[torch.dtype, torch.dtype]:
 
 def _check_forward(call: Call, across_ranks: bool) -> None:
     shape = call.input[0]
-    if call.training and not across_ranks and math.prod((*shape[:1], *shape[2:])) == 1:
-        raise ValueError(f"Expected more than 1 value per channel when training, got input size {shape}")
+    if call.training and not across_ranks:
+        require(
+            math.prod((*shape[:1], *shape[2:])) != 1,
+            ValueError,
+            lambda: f"Expected more than 1 value per channel when training, got input size {shape}",
+        )
     if not (call.eps > 0 or (call.eps == 0 and not call.training)):
         raise ValueError(f"batch_norm eps must be positive, but got {call.eps}")
     if not call.training and None in (call.running_mean, call.running_var) and math.prod(shape) != 0:
         raise RuntimeError("running_mean and running_var must be defined in evaluation mode")
     if (call.running_mean is None) != (call.running_var is None):
         raise ValueError("running_mean and running_var must either both be None or neither be None")
+    if call.momentum is not None and not math.isfinite(call.momentum):
+        raise RuntimeError(f"momentum is {call.momentum}; it must be finite")
+    if not call.training or call.running_mean is None or call.running_var is None:
+        return
+    if call.momentum is None and call.counter is None:
+        raise RuntimeError("a cumulative average needs num_batches_tracked")
+    for name, meta in (("running_mean", call.running_mean), ("running_var", call.running_var)):
+        if meta[1][0] == 0 and shape[1] > 1:
+            raise RuntimeError(f"{name} is updated in place, so it must not be an expanded tensor")
 
 
 def memory_order(strides: Sequence[int]) -> list[int]:
     """The dimensions, slowest first. Written out, because `sorted` cannot take symbolic strides."""
     order: list[int] = []
     for dim, stride in enumerate(strides):
-        order.insert(sum(1 for other in order if strides[other] >= stride), dim)
+        order.insert(sum(1 for other in order if not is_less(strides[other], stride)), dim)
     return order
 
 
@@ -127,13 +149,15 @@ def _result_strides(input: Meta) -> Shape:
     dims = range(len(shape))
 
     def follows(order: Sequence[int]) -> bool:
-        spread = [strides[dim] for dim in order if shape[dim] != 1]
-        return all(slow >= fast > 0 for slow, fast in zip(spread, spread[1:], strict=False))  # noqa: RUF007
+        spread = [strides[dim] for dim in order if not is_known(shape[dim] == 1)]
+        return not any(is_less(slow, fast) or is_known(fast == 0) for slow, fast in pairwise(spread))
 
     channels_last = [0, *dims[2:], 1]
     if follows(dims):
         # Where extents of 1 make both formats fit, the input's strides tell which was meant.
-        meant_last = len(shape) in (4, 5) and tuple(strides) == dense_strides(shape, channels_last)
+        meant_last = len(shape) in (4, 5) and all(
+            is_known(a == b) for a, b in zip(strides, dense_strides(shape, channels_last), strict=True)
+        )
         return dense_strides(shape, channels_last if meant_last else None)
     if len(shape) in (4, 5) and follows(channels_last):
         return dense_strides(shape, channels_last)
@@ -264,7 +288,6 @@ def _set_residual(desc: Any, planned: Planned, residual: Tensor, relu: bool) -> 
 
 
 def _fake_outputs(call: Call, input: Tensor) -> tuple[Tensor, MaybeTensor]:
-    _check(call)
     output = input.new_empty_strided(input.shape, _result_strides(call.input))
     if not call.relu or call.residual is None:
         return output, None
@@ -311,13 +334,37 @@ def forward(
     return output, saved, bits
 
 
-def fake_forward(input: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, MaybeTensor]:
+def checked_forward(input: Tensor, *arguments: Any) -> Call:
+    """Checks the arguments of `forward` without a plan, so their extents may be symbolic."""
     weight, bias, residual, mask, mean, variance, counter = map(_meta, arguments[:7])
     meta: Any = _meta(input)
     call = Call(meta, weight, bias, mean, variance, counter, residual, mask, None, *arguments[7:])
-    output, bits = _fake_outputs(call, input)
+    _check(call)
     _check_forward(call, False)
+    return call
+
+
+def fake_forward(input: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, MaybeTensor]:
+    output, bits = _fake_outputs(checked_forward(input, *arguments), input)
     return output, input.new_empty((2, input.shape[1]), dtype=torch.float64), bits
+
+
+def _zero_moments(input: Tensor) -> Tensor:
+    """Two running buffers, which a momentum of 1 turns into the batch's means and unbiased variances."""
+    return input.new_zeros((2, input.shape[1]), dtype=torch.promote_types(input.dtype, torch.float32))
+
+
+def forward_with_moments(input: Tensor, *arguments: Any) -> tuple[MaybeTensor, ...]:
+    """`forward` in training, which also returns the batch's moments and writes no argument."""
+    weight, bias, residual, mask, eps, relu = arguments
+    moments = _zero_moments(input)
+    mean, variance = moments.unbind()
+    return *forward(input, weight, bias, residual, mask, mean, variance, None, True, 1.0, eps, relu), moments
+
+
+def fake_forward_with_moments(input: Tensor, *arguments: Any) -> tuple[MaybeTensor, ...]:
+    outputs = fake_forward(input, *arguments[:4], None, None, None, True, 1.0, *arguments[4:])
+    return *outputs, _zero_moments(input)
 
 
 def _check_internal(name: str, tensor: Tensor, plan: Plan, shape: Shape, dtype: torch.dtype) -> int:
@@ -430,13 +477,13 @@ def merge(
 
     It takes the next stage's operands to check them, so that a refused call leaves the buffers alone.
     """
-    mean, variance = _dense(running_mean, running_var)
     planned = _plan(
-        "merge", sm_cap, _meta(input), _meta(weight), _meta(bias), _meta(mean), _meta(variance),
+        "merge", sm_cap, _meta(input), _meta(weight), _meta(bias), _meta(running_mean), _meta(running_var),
         _meta(counter), _meta(residual), _meta(mask), None, True, momentum, eps,
     )  # fmt: skip
     plan = planned.plan
     desc = plan.descriptor()
+    mean, variance = _dense(running_mean, running_var)
     _set_running(desc, mean, variance, counter)
     saved = plan.allocator()(*planned.saved)
     plan.run(_c.ferrostat_batchnorm_merge, desc, _set_records(desc, planned, records), saved.data_ptr())
@@ -444,8 +491,28 @@ def merge(
     return saved
 
 
+def checked_merge(input: Tensor, *arguments: Any) -> None:
+    """Checks the arguments of `merge` without a plan, so their extents may be symbolic."""
+    weight, bias, residual, mask, _, mean, variance, counter = map(_meta, arguments[:8])
+    meta: Any = _meta(input)
+    call = Call(meta, weight, bias, mean, variance, counter, residual, mask, None, True, *arguments[8:])
+    _check(call)
+    _check_forward(call, True)
+
+
 def fake_merge(input: Tensor, *_: Any) -> Tensor:
     return input.new_empty((2, input.shape[1]), dtype=torch.float64)
+
+
+def merge_with_moments(input: Tensor, records: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """`merge`, which also returns the moments over all ranks and writes no argument."""
+    moments = _zero_moments(input)
+    mean, variance = moments.unbind()
+    return merge(input, None, None, None, None, records, mean, variance, None, 1.0, eps), moments
+
+
+def fake_merge_with_moments(input: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return fake_merge(input), _zero_moments(input)
 
 
 def apply(
@@ -483,4 +550,5 @@ def fake_apply(
 ) -> tuple[Tensor, MaybeTensor]:
     meta: Any = _meta(input)
     call = Call(meta, _meta(weight), _meta(bias), residual=_meta(residual), mask=_meta(mask), relu=relu)
+    _check(call)
     return _fake_outputs(call, input)

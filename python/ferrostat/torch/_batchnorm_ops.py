@@ -1,5 +1,6 @@
 """The batchnorm operators: their schemas, derivatives and vmap rules."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ferrostat.torch import _batchnorm_kernels as kernels
+from ferrostat.torch import _running
 from ferrostat.torch._batchnorm_kernels import MaybeTensor
-from ferrostat.torch._operator import Derivatives, batch_first, define, one_by_one
+from ferrostat.torch._operator import AnyFunction, Derivatives, batch_first, define, one_by_one
 
 Dims = Sequence[int | None]
 
@@ -177,7 +179,35 @@ def _vmap_forward(info: Any, dims: Dims, *arguments: Any) -> Any:
     return (output.unflatten(1, (size, channels)), saved.unflatten(1, (size, channels)), None), (1, 1, None)
 
 
-def _define_forward(name: str, running: str) -> Any:
+def _save_with_moments(ctx: Any, arguments: Sequence[Any], outputs: Sequence[Any]) -> tuple[MaybeTensor, ...]:
+    return _save(ctx, (*arguments[:5], None, None, None, True, None, *arguments[5:]), outputs[:3])
+
+
+def _vmap_with_moments(info: Any, dims: Dims, *arguments: Any) -> Any:
+    return one_by_one(torch.ops.ferrostat.batch_norm_with_moments, info.batch_size, dims, arguments)
+
+
+define(
+    f"batch_norm_with_moments({_OPERANDS}, float eps, bool relu) -> (Tensor, Tensor, Tensor, Tensor)",
+    kernels.forward_with_moments,
+    kernels.fake_forward_with_moments,
+    _vmap_with_moments,
+    Derivatives(_save_with_moments, gradients, _jvp, inputs=4),
+)
+
+
+def _functional_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    input, _, _, _, mask, mean, variance, counter, training, momentum, eps, relu = arguments
+    if not training:
+        return tuple(torch.ops.ferrostat.batch_norm(*arguments))
+    kernels.checked_forward(*arguments)
+    *outputs, moments = torch.ops.ferrostat.batch_norm_with_moments(*arguments[:5], eps, relu)
+    positions = math.prod((input.shape[0], *input.shape[2:])) if mask is None else mask.sum()
+    _running.update(mean, variance, counter, momentum, moments, positions)
+    return tuple(outputs)
+
+
+def _define_forward(name: str, running: str, functional: AnyFunction | None = None) -> Any:
     return define(
         f"{name}({_OPERANDS}, {running},"
         " bool training, float? momentum, float eps, bool relu) -> (Tensor, Tensor, Tensor)",
@@ -185,20 +215,38 @@ def _define_forward(name: str, running: str) -> Any:
         kernels.fake_forward,
         _vmap_forward,
         Derivatives(_save, gradients, _jvp, inputs=4, first_only=True),
+        functional,
     )
 
 
 # The same kernel. A compiler must know whether it writes the buffers.
 forward = _define_forward("batch_norm", "Tensor? running_mean, Tensor? running_var, Tensor? counter")
-training_forward = _define_forward("batch_norm_update", _WRITTEN)
+training_forward = _define_forward("batch_norm_update", _WRITTEN, _functional_forward)
 
 statistics = define(
     "batch_norm_statistics(Tensor input, Tensor? mask) -> Tensor", kernels.statistics, kernels.fake_statistics
 )
+define(
+    "batch_norm_merge_with_moments(Tensor input, Tensor records, float eps) -> (Tensor, Tensor)",
+    kernels.merge_with_moments,
+    kernels.fake_merge_with_moments,
+)
+
+
+def _functional_merge(*arguments: Any) -> Any:
+    input, _, _, _, _, records, mean, variance, counter, momentum, eps = arguments
+    kernels.checked_merge(*arguments)
+    saved, moments = torch.ops.ferrostat.batch_norm_merge_with_moments(input, records, eps)
+    # A record starts with its rank's count.
+    _running.update(mean, variance, counter, momentum, moments, records[:, 0].sum())
+    return saved
+
+
 merge = define(
     f"batch_norm_merge({_OPERANDS}, Tensor records, {_WRITTEN}, float? momentum, float eps) -> Tensor",
     kernels.merge,
     kernels.fake_merge,
+    functional=_functional_merge,
 )
 apply = define(
     f"batch_norm_apply({_OPERANDS}, Tensor saved, bool relu) -> (Tensor, Tensor)",

@@ -126,9 +126,11 @@ def define(
     fake: AnyFunction,
     vmap: AnyFunction | None = None,
     derivatives: Derivatives | None = None,
+    functional: AnyFunction | None = None,
 ) -> AnyFunction:
     """Registers `ferrostat::<signature>`, whose tensors come first, and returns a function that calls it.
 
+    `functional` stands in for an operator that writes its arguments, wherever PyTorch removes mutation.
     A released operator keeps its signature, or takes a new name: compiled graphs on disk still call it.
     """
     name = _registry.define(signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
@@ -161,6 +163,8 @@ def define(
     _registry.impl(name, _disable_dynamo(with_autograd), "Autograd")
     for backend in ("CPU", "CUDA"):
         _registry.impl(name, _disable_dynamo(kernel), backend)
+    if functional is not None:
+        _registry.impl(name, _disable_dynamo(functional), "Functionalize")
     torch.library.register_fake(op, fake, lib=_registry)
     if vmap is not None:
         torch.library.register_vmap(op, vmap, lib=_registry)
