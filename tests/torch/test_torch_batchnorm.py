@@ -128,13 +128,16 @@ def test_masked_positions_may_hold_anything(device):
     assert all(tensor.movedim(1, -1)[~mask].eq(0).all() for tensor in results[1][:3])
 
 
-def test_the_residual_and_the_mask_broadcast(device):
+@pytest.mark.parametrize(
+    ("residual_shape", "mask_shape"), [((1, 3, 8), (1, 8)), ((3, 8), (8,)), ((3, 1), (1, 1, 8)), ((), (8,))]
+)
+def test_the_residual_and_the_mask_broadcast(device, residual_shape, mask_shape):
     x, weight, bias, _, _ = batch_norm_operands((6, 3, 8), device)
     residual, mask = (
-        torch.randn(1, 3, 8, device=device, requires_grad=True),
+        torch.randn(residual_shape, device=device, requires_grad=True),
         torch.arange(8, device=device) < 5,
     )
-    output = ft.batch_norm(x, None, None, weight, bias, True, residual=residual, mask=mask[None])
+    output = ft.batch_norm(x, None, None, weight, bias, True, residual=residual, mask=mask.view(mask_shape))
     expected, _, _ = reference_batch_norm(x, weight, bias, residual, mask.expand(6, 8))
     assert_near([output, *grad(output.sum(), residual)], [expected, *grad(expected.sum(), residual)], x.dtype)
 
@@ -217,6 +220,8 @@ REFUSED_BY_BOTH = [
     lambda f, x, m, v: f(x.half(), m, v, x[0].half(), x[0], training=True),
     lambda f, x, m, v: f(x.int(), m, v, training=True),
     lambda f, x, m, v: f(x[0], m, v),
+    lambda f, x, m, v: f(x, m, v, training=None),
+    lambda f, x, m, v: f(x, m, v, training=1),
     lambda f, x, m, v: f(x, m, v, training=True, momentum=None),
     lambda f, x, m, v: f(x, m.requires_grad_(), v, training=True),
     lambda f, x, m, v: f(x, m, v, [1.0] * 4, training=True),
@@ -244,6 +249,8 @@ def test_bad_additions_are_named(device, calls):
         ({"momentum": math.inf}, RuntimeError, "momentum is inf"),
         ({"activation": "gelu"}, ValueError, "activation must be 'relu' or None"),
         ({"residual": x[:2]}, RuntimeError, "residual of shape"),
+        ({"residual": x[None]}, RuntimeError, r"\(1, 3, 4\) does not broadcast to \(3, 4\)"),
+        ({"mask": x[0] > 0}, RuntimeError, r"mask of shape \(4,\) does not broadcast to \(3,\)"),
         ({"residual": x.double()}, RuntimeError, "residual must be torch.float32"),
         ({"mask": x[:, 0]}, RuntimeError, "mask must be torch.bool"),
         ({"mask": x > 0}, RuntimeError, "mask of shape"),
@@ -252,6 +259,14 @@ def test_bad_additions_are_named(device, calls):
         with pytest.raises(kind, match=message):
             ft.batch_norm(x, *buffers(4, device), training=True, **options)
     assert calls == []
+
+
+def test_an_expanded_buffer_is_refused_before_the_other_is_written(device: str) -> None:
+    x, mean = torch.rand(3, 4, device=device), torch.zeros(4, device=device)
+    variance = torch.ones(1, device=device).expand(4)
+    with pytest.raises(RuntimeError, match="running_var is updated in place"):
+        ft.batch_norm(x, mean, variance, training=True)
+    assert_close(ft.batch_norm(x, mean, variance, eps=0.0), x)
 
 
 def test_the_cap_on_multiprocessors(device, monkeypatch):

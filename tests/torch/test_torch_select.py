@@ -123,6 +123,10 @@ def test_lengths_broadcast(device):
     x = torch.randn(2, 9, 3, device=device)
     found = ft.topk(x, 2, 1, lengths=torch.tensor([[4], [7]], device=device)).indices
     assert_same(found, torch.stack([x[0, :4].topk(2, 0).indices, x[1, :7].topk(2, 0).indices]))
+    for lengths in (torch.tensor([4, 9, 7], device=device), torch.tensor(4, device=device)):
+        assert_same(
+            ft.topk(x, 2, 1, lengths=lengths), ft.topk(x, 2, 1, lengths=lengths.repeat(2, 1).expand(2, 3))
+        )
 
 
 def test_topk_options(device):
@@ -176,6 +180,14 @@ REFUSED_BY_BOTH = [
     lambda m, x: m.topk(x, 1, 2),
     lambda m, x: m.topk(x, 1.0),
     lambda m, x: m.topk(x, True),
+    lambda m, x: m.topk(x, x.new_ones(())),
+    lambda m, x: m.topk(x, x.new_ones(2).long()),
+    lambda m, x: m.topk(x, 1, largest=None),
+    lambda m, x: m.topk(x, 1, sorted=1),
+    lambda m, x: m.topk(x, 1, 0, np.True_),
+    lambda m, x: m.kthvalue(x, 1, 0, None),
+    lambda m, x: m.median(x, 0, 1),
+    lambda m, x: m.nanquantile(x, 0.5, 0, "yes"),
     lambda m, x: m.topk([1.0], 1),
     lambda m, x: m.topk(x, 1, out=(x.new_empty(0, dtype=torch.float64), x.new_empty(0, dtype=torch.int64))),
     lambda m, x: m.topk(x.requires_grad_(), 1, out=(x.new_empty(0), x.new_empty(0, dtype=torch.int64))),
@@ -216,6 +228,9 @@ def test_bad_additions_are_named(device, calls):
         ({"lengths": lengths.float()}, RuntimeError, "lengths must be torch.int64 or torch.int32"),
         ({"lengths": lengths.to("meta")}, RuntimeError, "same device"),
         ({"lengths": [1, 1, 1]}, TypeError, "'lengths' must be Tensor"),
+        ({"by_magnitude": None}, TypeError, "'by_magnitude' must be bool, not NoneType"),
+        ({"return_values": 0}, TypeError, "'return_values' must be bool, not int"),
+        ({"return_indices": 0}, TypeError, "'return_indices' must be bool, not int"),
         ({"index_dtype": torch.int16}, RuntimeError, "index_dtype"),
         ({"return_values": False, "return_indices": False}, ValueError, "values or indices"),
     ):
@@ -251,6 +266,21 @@ def test_out(device):
         assert ft.nanquantile(x, 0.5, out=wide).shape == ()
     expected = x.topk(8)
     assert_same(ft.topk(x, 8, out=(x, torch.empty_like(expected.indices))), expected)
+
+
+def test_a_refused_out_is_not_written(device: str) -> None:
+    x, values = torch.rand(5, 8, device=device) + 1, torch.zeros(5, 3, device=device)
+    indices = values.long()
+    with torch.inference_mode():
+        frozen = indices.clone()
+    for target, message in (
+        (indices[:1].expand(5, 3), "single memory"),
+        (frozen, "inference"),
+        (indices.to_sparse(), "strided"),
+    ):
+        with pytest.raises(RuntimeError, match=message):
+            ft.topk(x, 3, out=(values, target))
+        assert not values.any()
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -6,10 +6,12 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from ferrostat.torch._library import same_device
+from ferrostat.torch._library import DTYPES, same_device
 
 
 def check_tensor(function: str, name: str, value: object) -> None:
@@ -20,9 +22,40 @@ def check_tensor(function: str, name: str, value: object) -> None:
 def integer(function: str, name: str, value: Any) -> Any:
     if type(value) is int or isinstance(value, torch.SymInt):
         return value
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{function}(): argument '{name}' must be int, not {type(value).__name__}")
-    return operator.index(value)
+    if isinstance(value, np.ndarray) and is_dynamo_compiling():
+        # The compiler holds NumPy's scalars as arrays, and cannot trace `operator.index` of either kind.
+        value = torch.as_tensor(value)
+    if isinstance(value, Tensor):
+        if value.numel() == 1 and value.dtype in DTYPES and not value.is_floating_point():
+            return value.item()
+    elif not isinstance(value, bool | np.bool_) and hasattr(value, "__index__"):
+        return operator.index(value)
+    raise TypeError(f"{function}(): argument '{name}' must be int, not {type(value).__name__}")
+
+
+def check_bools(function: str, **values: object) -> None:
+    """A hot path calls this only once it has seen a value that is no `bool`."""
+    for name, value in values.items():
+        if not isinstance(value, bool | torch.SymBool):
+            kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+            raise TypeError(f"{function}(): argument '{name}' must be bool, not {kind}")
+
+
+def _check_writable(function: str, target: Tensor, shape: torch.Size) -> None:
+    """Refuses what `resize_` or `copy_` would, by when another result might have been written."""
+    if target.layout != torch.strided:
+        raise RuntimeError(f"{function}(): out must be a strided tensor, but is {target.layout}")
+    if is_compiling():
+        return
+    if target.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError(f"{function}(): out is an inference tensor, which only inference mode may write")
+    repeats = any(
+        step == 0 and extent > 1 for extent, step in zip(target.shape, target.stride(), strict=True)
+    )
+    if repeats and target.shape == shape and target.numel():
+        raise RuntimeError(
+            f"{function}(): more than one element of out refers to a single memory location; clone() it"
+        )
 
 
 def write_out(function: str, results: Sequence[Tensor], out: Sequence[Tensor]) -> Any:
@@ -39,12 +72,14 @@ def write_out(function: str, results: Sequence[Tensor], out: Sequence[Tensor]) -
                 f"{function}(): functions with out=... arguments don't support automatic differentiation, "
                 "but one of the arguments requires grad."
             )
+        _check_writable(function, target, result.shape)
     for result, target in zip(results, out, strict=True):
         if target.shape != result.shape:
             if target.numel():
                 message = f"An output with one or more elements was resized from {list(target.shape)}"
                 warnings.warn(f"{message} to {list(result.shape)}", stacklevel=3)
             target.resize_(result.shape)
+    for result, target in zip(results, out, strict=True):
         target.copy_(result)
     return tuple(out)
 
@@ -59,8 +94,13 @@ def split_q(name: str, q: Tensor | float) -> tuple[Tensor | None, float]:
 
 
 def expanded(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The tensor broadcast to `shape`."""
+    if is_compiling():
+        # An extent may be unknown until the graph runs, and `expand` can leave its check until then.
+        return tensor.expand(shape)
     if tensor.shape == shape:
         return tensor
-    if tensor.ndim != len(shape) or any(a != b and a != 1 for a, b in zip(tensor.shape, shape, strict=True)):
+    extents = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if tensor.ndim > len(shape) or any(a != b and a != 1 for a, b in extents):
         raise RuntimeError(f"{name} of shape {tuple(tensor.shape)} does not broadcast to {tuple(shape)}")
     return tensor.expand(shape)

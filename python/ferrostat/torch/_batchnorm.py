@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ferrostat.torch import _batchnorm_ops as ops
-from ferrostat.torch._arguments import check_tensor, expanded
+from ferrostat.torch._arguments import check_bools, check_tensor, expanded
 from ferrostat.torch._batchnorm_kernels import MaybeTensor
 from ferrostat.torch._batchnorm_repeat import remember, repeat
 
@@ -27,6 +27,8 @@ def fused_operands(
     input: Tensor, residual: MaybeTensor, mask: MaybeTensor
 ) -> tuple[MaybeTensor, MaybeTensor]:
     """The residual and the mask as the operators take them."""
+    if input.ndim < 2:
+        raise RuntimeError(f"batch_norm needs an input of shape (N, C, ...), but got {tuple(input.shape)}")
     if residual is not None:
         check_tensor("batch_norm", "residual", residual)
         if residual.dtype != input.dtype and torch.is_autocast_enabled(input.device.type):
@@ -34,9 +36,10 @@ def fused_operands(
         residual = expanded("residual", residual, input.shape)
     if mask is not None:
         check_tensor("batch_norm", "mask", mask)
-        if mask.ndim == input.ndim - 1 and mask.ndim > 0:
-            mask = mask.unsqueeze(1)
-        mask = expanded("mask", mask, (*input.shape[:1], 1, *input.shape[2:]))
+        if mask.ndim < input.ndim:
+            mask = expanded("mask", mask, (input.shape[0], *input.shape[2:])).unsqueeze(1)
+        else:
+            mask = expanded("mask", mask, (*input.shape[:1], 1, *input.shape[2:]))
     return residual, mask
 
 
@@ -110,9 +113,12 @@ def batch_norm(
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`, then `+ residual`, then the activation ("relu" or None).
 
-    `mask` is a bool tensor in the input's shape, without the channels or with 1 in their place. Where it is
-    False the input stays out of the statistics, and the output and the gradients are 0.
+    `residual` broadcasts to the input's shape. `mask` is a bool tensor that broadcasts to that shape without
+    the channels, or has 1 in their place. Where it is False the input stays out of the statistics, and the
+    output and the gradients are 0.
     """
+    if training is not True and training is not False:
+        check_bools("batch_norm", training=training)
     return normalise(
         input, weight, bias, residual, mask, running_mean, running_var, None, training, float(momentum),
         float(eps), activation,

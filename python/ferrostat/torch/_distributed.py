@@ -9,7 +9,7 @@ from torch import Tensor, distributed, return_types
 
 from ferrostat.torch import _radix, _select
 from ferrostat.torch import _select_kernels as kernels
-from ferrostat.torch._arguments import check_tensor, integer, split_q
+from ferrostat.torch._arguments import check_bools, check_tensor, integer, split_q
 from ferrostat.torch._operator import has_tangent
 from ferrostat.torch._select_ops import neighbours
 from ferrostat.torch._sync import all_gather
@@ -67,9 +67,10 @@ def topk(
     """`ferrostat.torch.topk` of the shards concatenated along `dim`, with indices into that whole."""
     check_tensor("topk", "shard", shard)
     k, dim = integer("topk", "k", k), integer("topk", "dim", dim)
+    check_bools("topk", largest=largest, sorted=sorted, by_magnitude=by_magnitude)
     dim = kernels.wrap_dim(dim, shard.ndim)
     rows = (shard if shard.ndim else shard.unsqueeze(0)).movedim(dim, -1)
-    arguments = (tuple(rows.shape[:-1]), k, dim, bool(largest), bool(by_magnitude))
+    arguments = (tuple(rows.shape[:-1]), k, dim, largest, by_magnitude)
     sizes, _ = _agree("topk", shard, rows.shape[-1], 0, arguments, group)
     if not 0 <= k <= sum(sizes):
         raise RuntimeError(f"selected index k out of range: k is {k}, and the shards have {sum(sizes)}")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, return_types
 
 from ferrostat.torch import _select_ops as ops
-from ferrostat.torch._arguments import check_tensor, expanded, integer, split_q, write_out
+from ferrostat.torch._arguments import check_bools, check_tensor, expanded, integer, split_q, write_out
 from ferrostat.torch._select_kernels import wrap_dim
 
 
@@ -27,7 +27,7 @@ def topk(
 ) -> return_types.topk:
     """`torch.topk`, with a stable sort's answer: among equal values the lower index comes first.
 
-    `lengths` (int32 or int64, in the input's shape without `dim`, where extents of 1 broadcast)
+    `lengths` (int32 or int64, which broadcasts to the input's shape without `dim`)
     says how many leading values of each row take part. Each is clamped to the row, and a row shorter than `k`
     is padded with index -1 and value 0. `by_magnitude` ranks by absolute value. `index_dtype` may be
     `torch.int32`. A result that `return_values` or `return_indices` leaves out is None.
@@ -35,6 +35,16 @@ def topk(
     if type(k) is not int or type(dim) is not int or not isinstance(input, Tensor):
         check_tensor("topk", "input", input)
         k, dim = integer("topk", "k", k), integer("topk", "dim", dim)
+    if not (
+        type(largest)
+        is type(sorted)
+        is type(by_magnitude)
+        is type(return_values)
+        is type(return_indices)
+        is bool
+    ):
+        check_bools("topk", largest=largest, sorted=sorted, by_magnitude=by_magnitude)
+        check_bools("topk", return_values=return_values, return_indices=return_indices)
     if lengths is not None:
         check_tensor("topk", "lengths", lengths)
         axis = wrap_dim(dim, input.ndim)
@@ -65,6 +75,8 @@ def kthvalue(
     """`torch.kthvalue`. The index is the lowest that holds the value."""
     check_tensor("kthvalue", "input", input)
     k, dim = integer("kthvalue", "k", k), integer("kthvalue", "dim", dim)
+    if type(keepdim) is not bool:
+        check_bools("kthvalue", keepdim=keepdim)
     if input.ndim == 0:
         input, keepdim = input.unsqueeze(0), False
     results = ops.kthvalue(input, k, dim, keepdim)
@@ -75,6 +87,8 @@ def _median(
     name: str, input: Tensor, dim: int | None, keepdim: bool, out: Sequence[Tensor] | None, skip_nan: bool
 ) -> Any:
     check_tensor(name, "input", input)
+    if type(keepdim) is not bool:
+        check_bools(name, keepdim=keepdim)
     if dim is None:
         if keepdim or out is not None:
             raise TypeError(f"{name}() takes keepdim and out only together with dim")
@@ -122,6 +136,8 @@ def _quantile(
     out: Tensor | None,
 ) -> Tensor:
     check_tensor(name, "input", input)
+    if type(keepdim) is not bool:
+        check_bools(name, keepdim=keepdim)
     q_tensor, scalar = split_q(name, q)
     if dim is not None:
         dim = wrap_dim(integer(name, "dim", dim), input.ndim)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ferrostat import _abi
 from ferrostat.torch._library import DTYPES, MAX_DIMS, PLANS, Plan, Shape, dense_strides, same_device
+from ferrostat.torch._symbolic import require, same_shape
 
 _INTERPOLATIONS = ("linear", "lower", "higher", "nearest", "midpoint")
 _INDEX_DTYPES = (torch.int64, torch.int32)
@@ -60,8 +61,11 @@ class _Selection(NamedTuple):
 def topk_shape(shape: Sequence[int], dtype: torch.dtype, k: int, dim: int, index_dtype: torch.dtype) -> Shape:
     dim = wrap_dim(dim, len(shape))
     check_dtype("topk", dtype)
-    if not 0 <= k <= shape[dim]:
-        raise RuntimeError(f"selected index k out of range: k is {k}, and dimension {dim} has {shape[dim]}")
+    require(
+        (k >= 0) & (k <= shape[dim]),
+        RuntimeError,
+        lambda: f"selected index k out of range: k is {k}, and dimension {dim} has {shape[dim]}",
+    )
     if index_dtype not in _INDEX_DTYPES:
         raise RuntimeError(f"topk(): index_dtype must be torch.int64 or torch.int32, but got {index_dtype}")
     return _with_extent(shape, dim, k)
@@ -72,8 +76,11 @@ def _check_lengths(lengths: Tensor, input: Tensor, dim: int) -> None:
     if lengths.dtype not in _INDEX_DTYPES:
         raise RuntimeError(f"topk(): lengths must be torch.int64 or torch.int32, but got {lengths.dtype}")
     rows = _with_extent(input.shape, dim % input.ndim)
-    if lengths.shape != rows:
-        raise RuntimeError(f"topk(): lengths must have shape {rows}, but got {tuple(lengths.shape)}")
+    require(
+        same_shape(lengths.shape, rows),
+        RuntimeError,
+        lambda: f"topk(): lengths must have shape {rows}, but got {tuple(lengths.shape)}",
+    )
 
 
 @functools.lru_cache(PLANS)
@@ -162,12 +169,17 @@ def _ranked_shape(shape: Sequence[int], dtype: torch.dtype, k: int | None, dim: 
     name = "median" if k is None else "kthvalue"
     dim = wrap_dim(dim, len(shape))
     check_dtype(name, dtype)
-    if shape[dim] == 0:
-        raise IndexError(f"{name}(): Expected reduction dim {dim} to have non-zero size.")
-    if k is not None and not 1 <= k <= shape[dim]:
-        raise RuntimeError(
-            f"kthvalue(): selected number k out of range for dimension {dim}: "
-            f"k is {k}, and must be from 1 to {shape[dim]}"
+    require(
+        shape[dim] != 0, IndexError, lambda: f"{name}(): Expected reduction dim {dim} to have non-zero size."
+    )
+    if k is not None:
+        require(
+            (k >= 1) & (k <= shape[dim]),
+            RuntimeError,
+            lambda: (
+                f"kthvalue(): selected number k out of range for dimension {dim}: "
+                f"k is {k}, and must be from 1 to {shape[dim]}"
+            ),
         )
     return _reduced_shape(shape, dim, keepdim)
 
@@ -300,8 +312,7 @@ def _quantile_shape(
     dim = None if dim is None else wrap_dim(dim, len(shape))
     check_dtype("quantile", dtype)
     check_interpolation(interpolation)
-    if math.prod(shape) == 0:
-        raise RuntimeError("quantile() input tensor must be non-empty")
+    require(math.prod(shape) != 0, RuntimeError, lambda: "quantile() input tensor must be non-empty")
     return (*q_shape, *_reduced_shape(shape, dim, keepdim))
 
 

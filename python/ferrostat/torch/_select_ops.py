@@ -112,12 +112,18 @@ median = define(
 )
 
 
+def _sum_after(tensor: Tensor, kept: int) -> Tensor:
+    """Sums all dimensions after the first `kept`. `sum_to_size` would need to know their extents."""
+    dims = list(range(kept, tensor.ndim))
+    return tensor.sum(dims, keepdim=True) if dims else tensor
+
+
 def _equal_to_median(input: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """Where the input equals its median, and in how many places, with the reduced dimensions kept."""
     column = (*values.shape, *[1] * (input.ndim - values.ndim))
-    values = values.reshape(column)
-    equal = (input == values) | (input.isnan() & values.isnan())
-    return equal, equal.sum_to_size(column)
+    medians = values.reshape(column)
+    equal = (input == medians) | (input.isnan() & medians.isnan())
+    return equal, _sum_after(equal, values.ndim)
 
 
 def _at_least_single(tensor: Tensor) -> Tensor:
@@ -133,7 +139,7 @@ def _share_evenly(ctx: Any, gradient: Tensor) -> tuple[Tensor]:
 def _average_tangent(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
     input, values = ctx.saved_tensors
     equal, counts = _equal_to_median(input, values)
-    sums = _at_least_single(tangent).where(equal, 0).sum_to_size(counts.shape)
+    sums = _sum_after(_at_least_single(tangent).where(equal, 0), values.ndim)
     return (sums / counts).reshape(values.shape).to(tangent.dtype)
 
 
@@ -216,7 +222,7 @@ def _quantile_backward(ctx: Any, gradient: Tensor) -> Saved:
         spread = shares.new_zeros(found.rows.shape).scatter_add(-1, indices, shares)
         grad_input = spread.reshape(input.shape) if ctx.dim is None else spread.movedim(-1, ctx.dim)
     if ctx.needs_input_grad[1]:
-        grad_q = (gradient * found.slope()).sum_to_size(q.numel()).reshape(q.shape).to(q.dtype)
+        grad_q = _sum_after((gradient * found.slope()).movedim(-1, 0), 1).reshape(q.shape).to(q.dtype)
     return grad_input, grad_q
 
 
