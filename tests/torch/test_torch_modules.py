@@ -130,6 +130,8 @@ def test_convert_to_sync_keeps_the_activation_and_a_group():
         ft.convert(model, process_group=group)
     with pytest.raises(TypeError, match="Module"):
         ft.convert([model])
+    with pytest.raises(TypeError, match="'sync' must be bool"):
+        ft.convert(model, group)
 
 
 def test_a_converted_model_trains_as_before(device, calls):
@@ -151,3 +153,44 @@ def test_fx_keeps_the_modules_whole():
     traced = torch.fx.symbolic_trace(model)
     assert [node.target for node in traced.graph.nodes if node.op == "call_module"] == ["0", "1"]
     assert_same(traced(x), model(x))
+
+
+def test_fx_passes_the_additions_by_keyword() -> None:
+    class Block(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.layer = ft.BatchNorm1d(4)
+
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return self.layer(x, residual=x, mask=x[:, 0] > 0)
+
+    model, x = Block(), torch.randn(20, 4)
+    assert_same(torch.fx.symbolic_trace(model)(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_tools_that_cannot_take_a_layer_say_why() -> None:
+    with pytest.raises(torch.fx.proxy.TraceError, match="BatchNorm1d as the root"):
+        torch.fx.symbolic_trace(ft.BatchNorm1d(4))
+    if hasattr(torch.jit, "script"):
+        for model in (ft.BatchNorm1d(4), nn.Sequential(ft.BatchNorm1d(4))):
+            with pytest.raises(RuntimeError, match="cannot compile ferrostat's BatchNorm1d"):
+                torch.jit.script(model)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_the_additions_are_keyword_only(name: str) -> None:
+    x = torch.randn(SHAPES[name])
+    with pytest.raises(TypeError, match="positional"):
+        getattr(ft, name)(4)(x, x)
+
+
+def test_a_tensor_momentum_or_eps_may_change_in_place(device: str) -> None:
+    momentum, eps = torch.tensor(0.1), torch.tensor(1e-5)
+    ours, stock = (m.BatchNorm1d(4, eps, momentum, device=device) for m in (ft, nn))
+    for training in (True, True, True, False, False):
+        x = torch.randn(9, 4, device=device)
+        assert_near([ours.train(training)(x)], [stock.train(training)(x)], torch.float32)
+        assert_near(ours.state_dict().values(), stock.state_dict().values(), torch.float32)
+        momentum += 0.2
+        eps += 0.5

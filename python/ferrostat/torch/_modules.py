@@ -1,11 +1,12 @@
 """The batchnorm modules, and the swap of a model's own for them."""
 
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor, distributed, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ferrostat.torch._arguments import check_bools
 from ferrostat.torch._batchnorm import is_relu, normalise
 from ferrostat.torch._sync import normalise_across_ranks
 
@@ -14,12 +15,16 @@ Model = TypeVar("Model", bound=nn.Module)
 
 def _state(module: _BatchNorm) -> tuple[Any, ...]:
     """The running buffers, the counter, whether to use the batch's statistics, the momentum and eps."""
+    # Either number may be a tensor, which a plan would not see change.
+    eps = float(module.eps)
     if not module.training:
         mean, variance = module.running_mean, module.running_var
-        return mean, variance, None, mean is None and variance is None, 0.0, module.eps
+        return mean, variance, None, mean is None and variance is None, 0.0, eps
     if not module.track_running_stats:
-        return None, None, None, True, 0.0, module.eps
+        return None, None, None, True, 0.0, eps
     counter, momentum = module.num_batches_tracked, module.momentum
+    if momentum is not None:
+        momentum = float(momentum)
     if counter is None:
         momentum = momentum or 0.0
     elif counter.dtype != torch.int64:
@@ -27,7 +32,7 @@ def _state(module: _BatchNorm) -> tuple[Any, ...]:
         counter.add_(1)
         momentum = 1 / float(counter) if momentum is None else momentum
         counter = None
-    return module.running_mean, module.running_var, counter, True, momentum, module.eps
+    return module.running_mean, module.running_var, counter, True, momentum, eps
 
 
 class _Fused(_BatchNorm):
@@ -53,18 +58,32 @@ class _Fused(_BatchNorm):
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, **newer)
         self.activation = activation
 
-    def forward(self, input: Tensor, residual: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+    def forward(self, input: Tensor, *, residual: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         """Normalises, adds `residual` and applies the activation. See `batch_norm` for `mask`."""
         if isinstance(input, fx.Proxy):
-            # torch.fx keeps only torch.nn's modules whole, and cannot trace this one's insides.
-            tracer: Any = input.tracer
-            path = tracer.path_of_module(self)
-            return cast(Tensor, tracer.create_proxy("call_module", path, (input, residual, mask), {}))
+            return self._trace(input, residual=residual, mask=mask)
         self._check_input_dim(input)  # type: ignore[no-untyped-call]
         return self._normalise(input, self.weight, self.bias, residual, mask, *_state(self), self.activation)
 
     def _normalise(self, *arguments: Any) -> Tensor:
         return normalise(*arguments)
+
+    def _trace(self, input: fx.Proxy, **additions: Tensor | None) -> Tensor:
+        """torch.fx keeps only torch.nn's modules whole, and cannot trace this one's insides."""
+        tracer: Any = input.tracer
+        path = tracer.path_of_module(self)
+        if not path:
+            raise fx.proxy.TraceError(
+                f"torch.fx cannot trace {type(self).__name__} as the root; put it in a torch.nn.Sequential"
+            )
+        given = {name: value for name, value in additions.items() if value is not None}
+        return cast(Tensor, tracer.create_proxy("call_module", path, (input,), given))
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(
+            f"torch.jit.script cannot compile ferrostat's {type(self).__name__}, which calls Python. Use "
+            "torch.compile or torch.export, or load the state_dict into a model with PyTorch's layers"
+        )
 
     def extra_repr(self) -> str:
         stock: str = super().extra_repr()  # type: ignore[no-untyped-call]
@@ -143,6 +162,7 @@ def convert(model: Model, sync: bool = False, *, process_group: Any = None) -> M
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert() takes a torch.nn.Module, not {type(model).__name__}")
+    check_bools("convert", sync=sync)
     if process_group is not None and not sync:
         raise ValueError("convert() takes process_group only together with sync=True")
     for module in model.modules():
