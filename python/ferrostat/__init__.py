@@ -8,6 +8,7 @@ import os as _os
 from pathlib import Path as _Path
 
 __all__ = ["cmake_prefix_path", "get_include", "library_path"]
+__version__ = "0.1.0"
 
 # An editable install spreads the package over two folders, and only one has what was built.
 _PREFIX = max((_Path(folder).resolve() for folder in __path__), key=lambda folder: (folder / "lib").is_dir())

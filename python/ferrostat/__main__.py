@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
-from ferrostat import cmake_prefix_path, get_include, library_path
+from ferrostat import __version__, cmake_prefix_path, get_include, library_path
 
 __all__: list[str] = []
 
@@ -78,6 +78,7 @@ def _main() -> None:
     prefix = Path(cmake_prefix_path())
     parser = argparse.ArgumentParser(prog="python -m ferrostat", description=__doc__)
     flags = parser.add_mutually_exclusive_group()
+    flags.add_argument("--version", action="version", version=f"ferrostat {__version__}")
     for flag, path, meaning in (
         ("--include", get_include(), "the folder of ferrostat.h"),
         ("--library", library_path(), "the shared library"),

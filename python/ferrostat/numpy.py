@@ -6,9 +6,13 @@ import operator as _operator
 
 import numpy as _np
 
-from ferrostat import _abi, _arrays
+from ferrostat import _abi, _arrays, _public
+from ferrostat._arrays import Gradients, Saved, TopK
 
 __all__ = [
+    "Gradients",
+    "Saved",
+    "TopK",
     "batch_norm",
     "batch_norm_backward",
     "get_num_threads",
@@ -43,15 +47,15 @@ class _NumPy(_arrays.Operations):
 
 
 _operations = _NumPy()
-batch_norm = _operations.batch_norm
-batch_norm_backward = _operations.batch_norm_backward
-median = _operations.median
-nanmedian = _operations.nanmedian
-nanpercentile = _operations.nanpercentile
-nanquantile = _operations.nanquantile
-percentile = _operations.percentile
-quantile = _operations.quantile
-topk = _operations.topk
+batch_norm = _public.as_function(__name__, _operations.batch_norm)
+batch_norm_backward = _public.as_function(__name__, _operations.batch_norm_backward)
+median = _public.as_function(__name__, _operations.median)
+nanmedian = _public.as_function(__name__, _operations.nanmedian)
+nanpercentile = _public.as_function(__name__, _operations.nanpercentile)
+nanquantile = _public.as_function(__name__, _operations.nanquantile)
+percentile = _public.as_function(__name__, _operations.percentile)
+quantile = _public.as_function(__name__, _operations.quantile)
+topk = _public.as_function(__name__, _operations.topk)
 
 
 def set_num_threads(threads: int) -> None:

@@ -50,6 +50,34 @@ def test_gradients_are_the_derivatives(layer, fused):
         close(np.sum(gradient * step), np.sum(GRADIENT * (ahead - behind)) / 2, 1e-12)
 
 
+@pytest.mark.parametrize(
+    ("residual_shape", "mask_shape"), [((1, 4, 5), (1, 5)), ((4, 5), (5,)), ((4, 1), (1, 1, 5)), ((), (5,))]
+)
+def test_the_residual_and_the_mask_broadcast(layer, residual_shape, mask_shape):
+    residual, mask = np.array(np.random.default_rng(1).random(residual_shape)), np.arange(5) < 3
+    additions = {"residual": layer.put(residual), "mask": layer.put(mask.reshape(mask_shape))}
+    y, saved = layer.module.batch_norm(layer.put(X), training=True, return_saved=True, **additions)
+    close(layer.get(y), reference(X, np.ones(4), np.zeros(4), residual, mask))
+    gradient = layer.get(layer.module.batch_norm_backward(layer.put(GRADIENT), saved).residual)
+    assert gradient.shape == residual_shape
+    close(np.sum(gradient * residual), np.sum(GRADIENT * mask * residual))
+
+
+@pytest.mark.parametrize("max_sms", [None, 3, np.int64(3)])
+def test_a_cap_on_multiprocessors(layer, max_sms):
+    close(layer.batch_norm(X, training=np.True_, max_sms=max_sms), reference(X, np.ones(4), np.zeros(4)))
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(np.float32, 1e15), (np.float64, 1e145)])
+def test_the_stated_range(layer, dtype, size):
+    signs = np.where(np.random.default_rng(1).random((10_000, 4)) < 0.9, 1.0, -1.0)
+    close(
+        layer.batch_norm((signs * size).astype(dtype), training=True),
+        (signs - signs.mean(0)) / signs.std(0),
+        1e-4,
+    )
+
+
 def test_layouts_and_types(layer):
     x = layer.put(X.T.astype(np.float16)).T
     weight, bias = (layer.put(each.astype(np.float32)) for each in (WEIGHT, BIAS))
@@ -118,13 +146,16 @@ def test_ranks_give_the_whole_batchs_result(layer):
         ({"batches_tracked": np.array(0.0)}, TypeError, "int64"),
         ({"batches_tracked": np.zeros(2, int)}, ValueError, "batches_tracked has shape"),
         ({"activation": "gelu"}, ValueError, "gelu"),
-        ({"residual": X[1:]}, ValueError, "residual has shape"),
+        ({"residual": X[1:]}, ValueError, r"residual of shape \(5, 4, 5\) does not broadcast"),
         ({"residual": X.astype("f4")}, TypeError, "residual has dtype"),
-        ({"mask": MASK.T}, ValueError, "mask has shape"),
+        ({"mask": MASK.T}, ValueError, r"mask of shape \(5, 6\) does not broadcast to \(6, 5\)"),
         ({"mask": MASK.astype(int)}, TypeError, "must be bool"),
         ({"out": X.astype("f4")}, TypeError, "out has dtype"),
         ({"axis": 3}, np.exceptions.AxisError, "axis 3"),
         ({"max_sms": -5}, ValueError, "max_sms is -5"),
+        ({"max_sms": 0}, ValueError, "or None for all"),
+        ({"max_sms": 1 << 40}, ValueError, "positive int"),
+        ({"training": None}, TypeError, "training must be a bool"),
         ({"all_gather": lambda record: record[1:]}, ValueError, "9 int64 for each rank"),
     ],
 )

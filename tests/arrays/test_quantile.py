@@ -57,6 +57,14 @@ def test_q_of_any_shape_and_type(layer):
     assert layer.quantile(sample(), [], 1).shape == (0, 6, 8)
 
 
+@pytest.mark.parametrize("method", ["lower", "higher", "nearest"])
+@pytest.mark.parametrize("dtype", ["i4", "i8", "u8"])
+def test_a_float32_q_gives_a_float32_position(layer, method, dtype):
+    for name, whole in (("quantile", 1), ("percentile", 100)):
+        q = np.linspace(0, whole, 21).astype(np.float32)
+        agrees(layer, name, np.arange(11, dtype=dtype), q, method=method)
+
+
 def test_large_integers_are_picked_exactly(layer):
     values = np.array([[2**63 + 1, 2**64 - 1, 2**63 + 3], [3, 2, 1]], np.uint64)
     assert layer.quantile(values, [0, 0.6, 1], 1, method="lower").T.tolist() == np.sort(values).tolist()
@@ -94,7 +102,30 @@ def test_out(layer):
     with pytest.raises(ValueError, match=r"out has shape \(5,\)"):
         layer.median(host, 1, layer.xp.empty(5))
     with pytest.raises(TypeError):
-        layer.median(host, 1, layer.xp.empty(6, int))
+        layer.quantile(host, 0.5, 1, layer.xp.empty(6, int))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("median", {}),
+        ("nanmedian", {}),
+        ("nanquantile", {"q": 0.5}),
+        ("quantile", {"q": 0.5, "method": "lower"}),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["u2", "f8"])
+def test_an_integer_out(layer, name, options, dtype):
+    want = getattr(np, name)(sample(dtype), axis=0, out=np.empty((5, 8), "u2"), **options)
+    got = getattr(layer, name)(sample(dtype), axis=0, out=layer.xp.empty((5, 8), "u2"), **options)
+    np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.parametrize("name", QUANTILES)
+def test_weights_must_be_none(layer, name):
+    assert getattr(layer, name)(np.arange(3.0), 0, weights=None) == 0
+    with pytest.raises(ValueError, match="weights must be None"):
+        getattr(layer, name)(np.arange(3.0), 0, weights=np.ones(3))
 
 
 def test_empty_input(layer):

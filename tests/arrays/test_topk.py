@@ -45,7 +45,9 @@ def test_lengths(layer, dtype):
         ({"axis": 3}, np.exceptions.AxisError, "axis 3"),
         ({"index_dtype": np.uint8}, TypeError, "index_dtype"),
         ({"return_values": False, "return_indices": False}, ValueError, "at least one"),
-        ({"lengths": [1, 2]}, ValueError, r"rows have shape \(5, 40\)"),
+        ({"lengths": [1, 2]}, ValueError, r"\(2,\) does not broadcast to \(5, 40\)"),
+        ({"largest": None}, TypeError, "largest must be a bool"),
+        ({"return_values": 0}, TypeError, "return_values must be a bool"),
         ({"lengths": 1.5}, TypeError, "integers"),
     ],
 )

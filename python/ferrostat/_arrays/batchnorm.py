@@ -1,15 +1,23 @@
 """Batchnorm's forward and backward passes."""
 
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Literal, NamedTuple, SupportsIndex, TypeAlias
 
 import numpy as np
 
 from ferrostat import _abi
 from ferrostat._arrays.axes import one_axis
-from ferrostat._arrays.library import Array, ArrayLibrary, dtype_code, is_float, query_size, strides_of
+from ferrostat._arrays.library import (
+    Array,
+    ArrayLibrary,
+    check_bools,
+    dtype_code,
+    is_float,
+    query_size,
+    strides_of,
+)
 
 AllGather: TypeAlias = Callable[[Array], Array]
 
@@ -24,7 +32,7 @@ class Saved:
     _bias: Array | None
     _mask: Array | None
     _relu_bits: Array | None
-    _has_residual: bool
+    _residual_shape: tuple[int, ...] | None
     _flags: int
     _axis: int
     _max_sms: int
@@ -50,6 +58,24 @@ class Gradients(NamedTuple):
     residual: Array
 
 
+def _cap(max_sms: int | None) -> int:
+    """The descriptor's field, where 0 means no cap."""
+    if max_sms is None:
+        return 0
+    if isinstance(max_sms, bool) or not isinstance(max_sms, Integral) or not 0 < max_sms < 1 << 31:
+        raise ValueError(f"max_sms is {max_sms!r}; give a positive int, or None for all multiprocessors")
+    return int(max_sms)
+
+
+def _sum_to_shape(gradient: Array, shape: tuple[int, ...]) -> Array:
+    """The gradient of an array of `shape` that was broadcast."""
+    if gradient.shape == shape:
+        return gradient
+    padded = (1,) * (gradient.ndim - len(shape)) + shape
+    axes = tuple(axis for axis, extent in enumerate(padded) if extent == 1)
+    return gradient.sum(axes, np.float64, keepdims=True).astype(gradient.dtype).reshape(shape)
+
+
 class BatchNormOperations(ArrayLibrary):
     def batch_norm(
         self,
@@ -68,18 +94,18 @@ class BatchNormOperations(ArrayLibrary):
         mask: Array | None = None,
         batches_tracked: Array | None = None,
         all_gather: AllGather | None = None,
-        max_sms: int = 0,
+        max_sms: int | None = None,
         out: Array | None = None,
         return_saved: bool = False,
     ) -> Array:
         """Normalises each channel along `axis`, as `torch.nn.functional.batch_norm` does.
 
         Training updates the running buffers in place, and adds 1 to `batches_tracked`, one int64.
-        `momentum=None` makes them a cumulative average, which needs that counter. `residual` is added
-        before the activation. `mask` has x's shape without the channels; where it is false, x stays out of
-        the statistics and the output is 0. `all_gather` makes the statistics those of several ranks: given
-        this rank's 1-d array, it returns every rank's, in one order. `max_sms` caps the multiprocessors
-        used. `out` may be `x` or `residual`.
+        `momentum=None` makes them a cumulative average, which needs that counter. `residual` broadcasts to
+        x's shape, and is added before the activation. `mask` broadcasts to x's shape without the channels;
+        where it is false, x stays out of the statistics and the output is 0. `all_gather` makes the
+        statistics those of several ranks: given this rank's 1-d array, it returns every rank's, in one order.
+        `max_sms` caps the multiprocessors used, unless it is None. `out` may be `x` or `residual`.
 
         Returns the output, or with `return_saved` the output and what `batch_norm_backward` needs.
         """
@@ -88,7 +114,8 @@ class BatchNormOperations(ArrayLibrary):
             raise TypeError(f"x has dtype {x.dtype}; batch_norm takes floats")
         if activation not in (None, "relu"):
             raise ValueError(f"activation is {activation!r}; use 'relu' or None")
-        axis = one_axis(axis, x.ndim)
+        check_bools(training=training, return_saved=return_saved)
+        axis, cap = one_axis(axis, x.ndim), _cap(max_sms)
         channels, relu, all_gather = x.shape[axis], activation is not None, all_gather if training else None
         flags = (
             _abi.BATCHNORM_EVAL * (not training)
@@ -98,12 +125,15 @@ class BatchNormOperations(ArrayLibrary):
         with self.device_of(x):
             weight, bias = self._per_channel(x, axis, False, weight=weight, bias=bias)
             running = self._per_channel(x, axis, training, running_mean=running_mean, running_var=running_var)
-            residual = None if residual is None else self._like(x, "residual", residual)
+            residual_shape = None
+            if residual is not None:
+                residual = self.readable("residual", residual)
+                residual_shape = residual.shape
+                residual = self._like(x, "residual", self.broadcast("residual", residual, x.shape))
             mask = None if mask is None else self._mask(x, axis, mask)
             needs_statistics = return_saved or all_gather is not None
             statistics = self.xp.empty((2, channels), np.float64) if needs_statistics else None
-            max_sms = min(max(operator.index(max_sms), -(2**31)), 2**31 - 1)  # ctypes would wrap it.
-            desc = self._describe(x, flags, axis, max_sms, weight, bias, mask)
+            desc = self._describe(x, flags, axis, cap, weight, bias, mask)
             bits = None
             if return_saved and relu and residual is not None:
                 bits = self.xp.empty(query_size("batchnorm_relu_bits_size", desc), np.uint8)
@@ -126,9 +156,8 @@ class BatchNormOperations(ArrayLibrary):
                 self.call("batchnorm_apply", desc, x, statistics, out)
         if not return_saved:
             return out
-        has_residual = residual is not None
         return out, Saved(
-            x, statistics, weight, bias, mask, bits, has_residual, flags, axis, max_sms, all_gather
+            x, statistics, weight, bias, mask, bits, residual_shape, flags, axis, cap, all_gather
         )
 
     def batch_norm_backward(self, grad_output: Array, saved: Saved) -> Gradients:
@@ -141,7 +170,7 @@ class BatchNormOperations(ArrayLibrary):
         x, weight, bias = saved._input, saved._weight, saved._bias
         with self.device_of(x):
             grad_output = self._like(x, "grad_output", grad_output)
-            like = (x, weight, bias, x if saved._has_residual else None)
+            like = (x, weight, bias, None if saved._residual_shape is None else x)
             grads = Gradients(*(None if each is None else self.xp.empty_like(each) for each in like))
             desc = self._describe(x, saved._flags, saved._axis, saved._max_sms, weight, bias, saved._mask)
             desc.relu_bits, desc.grad_residual = self.pointer(saved._relu_bits), self.pointer(grads.residual)
@@ -156,6 +185,8 @@ class BatchNormOperations(ArrayLibrary):
                 self.call("batchnorm_backward_reduce", desc, *inputs, record, grads.weight, grads.bias)
                 records = self._gather(saved._all_gather, record, desc)
                 self.call("batchnorm_backward_apply", desc, *inputs, records, grads.input)
+            if saved._residual_shape is not None:
+                grads = grads._replace(residual=_sum_to_shape(grads.residual, saved._residual_shape))
         return grads
 
     def _describe(
@@ -208,13 +239,9 @@ class BatchNormOperations(ArrayLibrary):
         if mask.dtype != np.bool_:
             raise TypeError(f"mask has dtype {mask.dtype}; it must be bool")
         before, after = x.shape[:axis], x.shape[axis + 1 :]
-        if mask.shape == before + after:
-            return self.xp.expand_dims(mask, axis)
-        if mask.shape != (*before, 1, *after):
-            raise ValueError(
-                f"mask has shape {mask.shape}; it must be {before + after} or {(*before, 1, *after)}"
-            )
-        return mask
+        if mask.ndim < x.ndim:
+            return self.xp.expand_dims(self.broadcast("mask", mask, before + after), axis)
+        return self.broadcast("mask", mask, (*before, 1, *after))
 
     def _counter(self, given: Array | None) -> Array | None:
         if given is None:

@@ -42,6 +42,12 @@ def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype_code(dtype) <= _abi.F64
 
 
+def check_bools(**values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, bool | np.bool_):
+            raise TypeError(f"{name} must be a bool, not {type(value).__name__}")
+
+
 def _check(status: int) -> None:
     if status != _abi.OK:
         raise _EXCEPTIONS.get(status, RuntimeError)(_abi.last_error())
@@ -117,6 +123,14 @@ class ArrayLibrary(ABC):
         if not getattr(value.flags, "writeable", True):
             raise ValueError(f"{name} is read-only")
         return value
+
+    def broadcast(self, name: str, array: Array, shape: tuple[int, ...]) -> Array:
+        if array.shape == shape:
+            return array
+        try:
+            return self.xp.broadcast_to(array, shape)
+        except ValueError:
+            raise ValueError(f"{name} of shape {array.shape} does not broadcast to {shape}") from None
 
     def pointer(self, array: Array | None) -> int | None:
         return None if array is None else self.address(array)

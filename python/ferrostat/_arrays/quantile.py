@@ -25,6 +25,12 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {"lower": np.floor, "higher": 
 _FLOAT64 = np.dtype(np.float64)
 
 
+def _positions(q: Array, n: int) -> Array:
+    """q (n - 1), rounded as the library rounds it: to q's type, as long as that holds every rank."""
+    dtype = q.dtype if n <= 1 << 24 else _FLOAT64
+    return q.ravel().astype(dtype) * dtype.type(n - 1)
+
+
 class Reduction:
     """An array, and the axes to reduce."""
 
@@ -72,9 +78,12 @@ class QuantileOperations(ArrayLibrary):
         overwrite_input: bool = False,
         method: Method = "linear",
         keepdims: bool = False,
+        *,
+        weights: None = None,
     ) -> Array:
         """As `numpy.quantile`, for five of its methods. The input is never written."""
-        return self._quantile(Reduction(self.readable("a", a), axis, keepdims, False), q, 1, method, out)
+        rows = Reduction(self.readable("a", a), axis, keepdims, False)
+        return self._quantile(rows, q, 1, method, out, weights)
 
     def nanquantile(
         self,
@@ -85,9 +94,12 @@ class QuantileOperations(ArrayLibrary):
         overwrite_input: bool = False,
         method: Method = "linear",
         keepdims: bool = False,
+        *,
+        weights: None = None,
     ) -> Array:
         """As `numpy.nanquantile`: the quantiles of the values that are not NaN."""
-        return self._quantile(Reduction(self.readable("a", a), axis, keepdims, True), q, 1, method, out)
+        rows = Reduction(self.readable("a", a), axis, keepdims, True)
+        return self._quantile(rows, q, 1, method, out, weights)
 
     def percentile(
         self,
@@ -98,9 +110,12 @@ class QuantileOperations(ArrayLibrary):
         overwrite_input: bool = False,
         method: Method = "linear",
         keepdims: bool = False,
+        *,
+        weights: None = None,
     ) -> Array:
         """As `numpy.percentile`: `quantile` with q from 0 to 100."""
-        return self._quantile(Reduction(self.readable("a", a), axis, keepdims, False), q, 100, method, out)
+        rows = Reduction(self.readable("a", a), axis, keepdims, False)
+        return self._quantile(rows, q, 100, method, out, weights)
 
     def nanpercentile(
         self,
@@ -111,9 +126,12 @@ class QuantileOperations(ArrayLibrary):
         overwrite_input: bool = False,
         method: Method = "linear",
         keepdims: bool = False,
+        *,
+        weights: None = None,
     ) -> Array:
         """As `numpy.nanpercentile`: `nanquantile` with q from 0 to 100."""
-        return self._quantile(Reduction(self.readable("a", a), axis, keepdims, True), q, 100, method, out)
+        rows = Reduction(self.readable("a", a), axis, keepdims, True)
+        return self._quantile(rows, q, 100, method, out, weights)
 
     def _median(self, rows: Reduction, out: Array | None) -> Array:
         dtype = rows.interpolated_dtype
@@ -123,11 +141,17 @@ class QuantileOperations(ArrayLibrary):
                 flags = rows.flags | _abi.MEDIAN_MEAN
                 desc = self.describe(_abi.MedianDesc, rows.array, flags, axes=rows.mask)
                 self.call("median", desc, rows.array, result, None)
-            return self._deliver(rows, result, dtype, out)
+            return self._deliver(rows, result, dtype, out, casts_freely=True)
 
-    def _quantile(self, rows: Reduction, q: Array, whole: int, method: str, out: Array | None) -> Array:
+    def _quantile(
+        self, rows: Reduction, q: Array, whole: int, method: str, out: Array | None, weights: object
+    ) -> Array:
         if method not in _INTERPOLATIONS:
             raise ValueError(f"method is {method!r}; use one of {', '.join(map(repr, _INTERPOLATIONS))}")
+        if weights is not None:
+            raise ValueError(
+                "weights must be None; NumPy takes them only for 'inverted_cdf', which is not here"
+            )
         if not rows.n and not rows.flags:
             raise IndexError(f"a reduced axis of shape {rows.array.shape} is empty, so it has no quantile")
         a, keeps_type = rows.array, type(q) in (int, float)
@@ -138,9 +162,7 @@ class QuantileOperations(ArrayLibrary):
             shape = q.shape + rows.shape
             if picks_integers and a.itemsize == 8:
                 result = self._target(shape, a.dtype, out, a)
-                self._select_ranks(
-                    rows, _ROUNDINGS[method](q.ravel().astype(_FLOAT64) * (rows.n - 1)), result
-                )
+                self._select_ranks(rows, _ROUNDINGS[method](_positions(q, rows.n)), result)
             else:
                 result = self._target(shape, rows.interpolated_dtype, out, a, q)
                 if rows.n:
@@ -151,7 +173,9 @@ class QuantileOperations(ArrayLibrary):
                 dtype = rows.interpolated_dtype
             else:
                 dtype = np.promote_types(a.dtype, q.dtype)
-            return self._deliver(rows, result, dtype, out)
+            return self._deliver(
+                rows, result, dtype, out, casts_freely=bool(rows.flags) or method in _ROUNDINGS
+            )
 
     def _fractions(self, q: Array, whole: int, needs_host: bool) -> Array:
         """q as a dense float32 or float64 array from 0 to 1. Those on a GPU are not checked."""
@@ -205,16 +229,20 @@ class QuantileOperations(ArrayLibrary):
                 return out
         return self.xp.empty(shape, dtype)
 
-    def _deliver(self, rows: Reduction, result: Array, dtype: np.dtype[Any], out: Array | None) -> Array:
+    def _deliver(
+        self, rows: Reduction, result: Array, dtype: np.dtype[Any], out: Array | None, casts_freely: bool
+    ) -> Array:
+        """NumPy casts to any `out`, but for an interpolated `quantile`, which must keep its kind."""
         on_host = self.memory == _abi.MEMORY_HOST
         if not rows.n:
             result.fill(np.nan)
         if on_host and (rows.flags or not rows.n) and np.isnan(result).any():
             message = "All-NaN slice encountered" if rows.n else "Mean of empty slice"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
         if out is None:
             result = result.astype(dtype, copy=False)
             return result[()] if on_host and not result.ndim else result
         if out is not result:
-            self.xp.copyto(out, result, casting="unsafe" if np.can_cast(dtype, out.dtype) else "same_kind")
+            allowed = casts_freely or np.can_cast(dtype, out.dtype, "same_kind")
+            self.xp.copyto(out, result, casting="unsafe" if allowed else "same_kind")
         return out

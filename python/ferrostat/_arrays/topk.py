@@ -8,10 +8,12 @@ from numpy.typing import DTypeLike
 
 from ferrostat import _abi
 from ferrostat._arrays.axes import one_axis
-from ferrostat._arrays.library import Array, ArrayLibrary
+from ferrostat._arrays.library import Array, ArrayLibrary, check_bools
 
 
 class TopK(NamedTuple):
+    """What `topk` returns. A result that was not asked for is None."""
+
     values: Array
     indices: Array
 
@@ -40,6 +42,13 @@ class TopKOperations(ArrayLibrary):
         """
         a, k, index_dtype = self.readable("a", a), operator.index(k), np.dtype(index_dtype)
         axis = one_axis(axis, a.ndim)
+        check_bools(
+            largest=largest,
+            sorted=sorted,
+            by_magnitude=by_magnitude,
+            return_values=return_values,
+            return_indices=return_indices,
+        )
         if not 0 <= k <= a.shape[axis]:
             raise ValueError(f"k is {k}; it must be from 0 to {a.shape[axis]}, the extent of axis {axis}")
         if index_dtype not in (np.int64, np.int32):
@@ -70,8 +79,5 @@ class TopKOperations(ArrayLibrary):
             raise TypeError(f"lengths has dtype {lengths.dtype}; it must hold integers")
         if lengths.dtype == np.uint64:
             lengths = self.xp.minimum(lengths, np.uint64(np.iinfo(np.int64).max))
-        try:
-            lengths = self.xp.broadcast_to(lengths, shape)
-        except ValueError:
-            raise ValueError(f"lengths has shape {lengths.shape}, but the rows have shape {shape}") from None
+        lengths = self.broadcast("lengths", lengths, shape)
         return self.xp.ascontiguousarray(lengths, np.int32 if lengths.dtype == np.int32 else np.int64)
