@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from importlib.metadata import version
+from importlib.metadata import metadata, version
 from pathlib import Path
 
 import pytest
@@ -100,6 +100,14 @@ def test_the_path_flags_and_the_files(tmp_path):
     assert all(fatbin.read_bytes() in library for fatbin in path("--kernels").glob("*"))
     assert "unrecognized" in user.run("python -m ferrostat --what", succeeds=False)
     assert "missing.so" in user.run("FERROSTAT_LIBRARY=missing.so python -m ferrostat", succeeds=False)
+
+
+def test_the_metadata(tmp_path):
+    printed = with_package(tmp_path).run("python -m ferrostat --version")
+    assert printed == f"ferrostat {version('ferrostat')}\n"
+    fields = metadata("ferrostat").json
+    assert fields["requires_dist"] == ["numpy>=1.25"]
+    assert not re.search(r"\]\((?!https://)", fields["description"])
 
 
 def test_importing_loads_no_framework_and_no_driver(tmp_path):
