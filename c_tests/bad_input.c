@@ -73,7 +73,7 @@ int main(void) {
   REFUSED(topk(&desc, input, (char*)values + 2), INVALID_ARGUMENT, "misaligned");
   REFUSED(ferrostat_topk_workspace(&desc, NULL), INVALID_ARGUMENT, "bytes is null");
   REFUSED_FIELD(struct_size, 0, INVALID_ARGUMENT);
-  REFUSED_FIELD(flags, 1u << 31, INVALID_ARGUMENT);
+  REFUSED_FIELD(flags, 1u << 31, UNSUPPORTED);
   REFUSED_FIELD(memory, 0, INVALID_ARGUMENT);
   REFUSED_FIELD(dtype, 0, INVALID_ARGUMENT);
   REFUSED_FIELD(threads, -1, INVALID_ARGUMENT);

@@ -3,7 +3,8 @@
 //
 // Descriptors. Zero a descriptor, set `struct_size` to its sizeof, and fill in what you need: zero turns
 // an option off, and numbers such as `eps` are literal. Descriptors only grow at the end, so a program
-// keeps working with later libraries. Unknown flags and non-zero bytes past the known fields are refused.
+// keeps working with later libraries. What only a later library could know gives FERROSTAT_ERROR_UNSUPPORTED:
+// another flag or positive constant, or a non-zero byte that is reserved or past the known fields.
 // A descriptor, its shape and its strides are host memory, and are not used after the call returns.
 //
 // Tensors. A pointer names the element at index (0, ..., 0) and is aligned to one element. Strides count

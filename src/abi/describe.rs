@@ -1,6 +1,7 @@
 //! A call's launches as data, for callers that load and launch the kernels themselves.
 
 use super::status::{ferrostat_status, guard};
+use super::types::unknown;
 use super::{batchnorm, descriptor, select, topk};
 use crate::cuda;
 use crate::problem::Stage;
@@ -79,7 +80,7 @@ pub unsafe extern "C" fn ferrostat_describe(
                 FERROSTAT_OPERATION_BATCHNORM_APPLY => stage(Stage::Apply),
                 FERROSTAT_OPERATION_BATCHNORM_BACKWARD_REDUCE => stage(Stage::BackwardReduce),
                 FERROSTAT_OPERATION_BATCHNORM_BACKWARD_APPLY => stage(Stage::BackwardApply),
-                _ => Err(error!(Invalid, "operation is {operation}; use a FERROSTAT_OPERATION_*")),
+                _ => Err(unknown("operation", operation, "a FERROSTAT_OPERATION_*")),
             }
         }?;
         require!(call.placement.on_cuda, "memory is FERROSTAT_MEMORY_HOST, and such a call has no launches");

@@ -42,7 +42,13 @@ pub(super) unsafe fn read<D: Descriptor>(desc: *const D) -> Result<D> {
         ));
     }
     let unknown = u32::from_ne_bytes([known[4], known[5], known[6], known[7]]) & !D::FLAGS;
-    require!(unknown == 0, "flags has the bits {unknown:#x}, which {} does not take; clear them", D::NAME);
+    if unknown != 0 {
+        return Err(error!(
+            Unsupported,
+            "flags has the bits {unknown:#x}, which {} does not take; clear them, or upgrade ferrostat",
+            D::NAME
+        ));
+    }
     let mut copy = std::mem::MaybeUninit::<D>::zeroed();
     // SAFETY: `known` is no longer than a `D`, and any bits are a valid `D`.
     unsafe {

@@ -252,7 +252,7 @@ unsafe fn quantiles(
         FERROSTAT_INTERPOLATION_HIGHER => Interpolation::Higher,
         FERROSTAT_INTERPOLATION_NEAREST => Interpolation::Nearest,
         FERROSTAT_INTERPOLATION_MIDPOINT => Interpolation::Midpoint,
-        other => return Err(error!(Invalid, "interpolation is {other}; use a FERROSTAT_INTERPOLATION_*")),
+        other => return Err(unknown("interpolation", other, "a FERROSTAT_INTERPOLATION_*")),
     };
     let single_precision = dtype == DType::F32 && n <= 1 << 24;
     let mut quantiles = Quantiles {

@@ -66,7 +66,9 @@ pub(super) unsafe fn check(
         (desc, shape, descriptor::strides("strides", &shape, desc.strides)?)
     };
     let mut placement = Placement::new(desc.memory, desc.flags, desc.threads)?;
-    require!(desc.reserved == 0, "reserved is {}; it must be 0", desc.reserved);
+    if desc.reserved != 0 {
+        return Err(error!(Unsupported, "reserved is {}; zero it, or upgrade ferrostat", desc.reserved));
+    }
     let axis = shape.axis(desc.axis)?;
     let rows = Rows::new(dtype("dtype", desc.dtype)?, &shape, &strides, 1 << axis);
     let (k, n) = (desc.k, rows.n());

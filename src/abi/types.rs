@@ -1,6 +1,6 @@
 //! Constants that every operation shares.
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::problem::DType;
 
 /// A `cudaStream_t` or `CUstream`. Null is the legacy default stream.
@@ -36,6 +36,14 @@ pub const FERROSTAT_INDICES_I32: u32 = 0x2;
 /// makes the result NaN.
 pub const FERROSTAT_SKIP_NAN: u32 = 0x4;
 
+/// Refuses a code that is none of the constants. A later release may add any positive one.
+pub(super) fn unknown(name: &str, code: i32, known: &str) -> Error {
+    match code {
+        1.. => error!(Unsupported, "{name} is {code}; use {known}, or upgrade ferrostat"),
+        _ => error!(Invalid, "{name} is {code}; use {known}"),
+    }
+}
+
 pub(super) fn dtype(name: &str, code: ferrostat_dtype) -> Result<DType> {
     Ok(match code {
         FERROSTAT_F16 => DType::F16,
@@ -50,17 +58,17 @@ pub(super) fn dtype(name: &str, code: ferrostat_dtype) -> Result<DType> {
         FERROSTAT_U16 => DType::U16,
         FERROSTAT_U32 => DType::U32,
         FERROSTAT_U64 => DType::U64,
-        _ => return Err(error!(Invalid, "{name} is {code}; use one of FERROSTAT_F16 to FERROSTAT_U64")),
+        _ => return Err(unknown(name, code, "one of FERROSTAT_F16 to FERROSTAT_U64")),
     })
 }
 
 /// Whether `code` names CUDA memory.
 pub(super) fn is_cuda(name: &str, code: ferrostat_memory) -> Result<bool> {
-    require!(
-        code == FERROSTAT_MEMORY_HOST || code == FERROSTAT_MEMORY_CUDA,
-        "{name} is {code}; use FERROSTAT_MEMORY_HOST or FERROSTAT_MEMORY_CUDA"
-    );
-    Ok(code == FERROSTAT_MEMORY_CUDA)
+    match code {
+        FERROSTAT_MEMORY_HOST => Ok(false),
+        FERROSTAT_MEMORY_CUDA => Ok(true),
+        _ => Err(unknown(name, code, "FERROSTAT_MEMORY_HOST or FERROSTAT_MEMORY_CUDA")),
+    }
 }
 
 /// The type of the indices into rows of `n`.
