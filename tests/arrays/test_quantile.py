@@ -22,7 +22,8 @@ def agrees(layer, name, a, *arguments, rtol=1e-14, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
         got, want = (getattr(each, name)(a, *arguments, **options) for each in (layer, np))
-    np.testing.assert_allclose(got, want, rtol, strict=True)
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    np.testing.assert_allclose(got, want, rtol)
 
 
 @pytest.mark.parametrize("axis", AXES, ids=str)
