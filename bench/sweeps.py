@@ -93,10 +93,12 @@ def median() -> Iterator[Cell]:
     fractions = (1 / 64, 1 / 2, 63 / 64)
     q = torch.tensor(fractions, dtype=f32, device="cuda")
     middle = (ferrostat.torch.median, (0.5,))
+    three = (lambda x, dim: ferrostat.torch.quantile(x, q, dim), fractions)
     panels = {
         "median": (*middle, matrices()),
         "median, bf16": (*middle, matrices(dtype=bf16)),
         "median, leading axis": (*middle, matrices(dim=0)),
+        "median, bf16, leading axis": (*middle, matrices(dim=0, dtype=bf16)),
         "median, sorted input": (*middle, matrices(fill="ascending")),
         "median, mostly zeros": (*middle, matrices(fill="relu")),
         "nanmedian, 10% NaN": (ferrostat.torch.nanmedian, (0.5,), matrices(fill="gaps")),
@@ -105,7 +107,8 @@ def median() -> Iterator[Cell]:
             (7 / 8,),
             matrices(),
         ),
-        "three quantiles": (lambda x, dim: ferrostat.torch.quantile(x, q, dim), fractions, matrices()),
+        "three quantiles": (*three, matrices()),
+        "three quantiles, leading axis": (*three, matrices(dim=0)),
     }
     for panel, (call, wanted, inputs) in panels.items():
         for place, x, dim in inputs:

@@ -103,6 +103,12 @@ DEVICE u64 atomic_add(u64* to, u64 x) { return atomicAdd(reinterpret_cast<unsign
 DEVICE void atomic_max(u32* to, u32 x) { atomicMax(to, x); }
 DEVICE void atomic_max(u64* to, u64 x) { atomicMax(reinterpret_cast<unsigned long long*>(to), x); }
 
+// Reads what other threads may be changing, or have changed behind this SM's cache.
+template <class T>
+DEVICE T peek(const T& word) {
+  return *static_cast<const volatile T*>(&word);
+}
+
 // Every kernel that may be launched early, or precede one that is, starts with this. It waits until the
 // previous launch has finished, and lets the next one get ready.
 DEVICE void follow_previous_launch() {

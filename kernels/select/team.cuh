@@ -4,9 +4,6 @@
 #include "common/group.cuh"
 #include "params/select.h"
 
-// Reads what other threads may be changing, or have changed behind this SM's cache.
-DEVICE u64 peek(const u64& word) { return *static_cast<const volatile u64*>(&word); }
-
 // Totals for one row. All start at zero, so a minimum is kept as the maximum of inverses.
 struct Board {
   // For each attempt: the keys below each bracket, and last the NaNs.

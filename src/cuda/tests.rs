@@ -157,6 +157,19 @@ fn bracket_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
     pieces
 }
 
+fn digit_piece(launch: &Launch, size: u64) -> Piece {
+    let p: DigitParams = read(&launch.parameters);
+    let (width, parts, batch) = (p.width.value, p.parts.value, u64::from(DIGIT_BATCH * p.depth));
+    let teams = u64::from(launch.blocks / parts);
+    assert!(teams * u64::from(width) >= p.input.rows && width <= 32, "the teams cover the rows");
+    assert!((parts > 1) == (launch.schedule == Schedule::Cooperative) && (parts > 1) == (p.totals != 0));
+    assert!((p.input.n..1 << 32).contains(&(u64::from(p.batches) * batch)), "positions take 32 bits");
+    assert!(p.targets.count <= MOST_DIGIT_TARGETS && p.row_threads * width <= launch.threads);
+    let histograms = 1 + (size as u32 - 1) * p.targets.count;
+    assert!(p.team_words >= DIGIT_BOARD_WORDS + histograms * DIGIT_LINES * width);
+    (p.totals, teams * u64::from(p.team_words) * 4)
+}
+
 fn selection_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
     let entries = |entries: Entries, rows: u64, results: Results| {
         let index_size = if results.wide_indices == 0 { 4 } else { 8 };
@@ -164,6 +177,7 @@ fn selection_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
     };
     match launch.kernel.module_name().to_str().unwrap() {
         "select_bracket" | "select_brackets" => bracket_pieces(launch, size),
+        "select_digits" => vec![digit_piece(launch, size)],
         "select_columns" => {
             let p: BracketParams = read(&launch.parameters);
             assert!(p.input.n < 1 << 31, "sifting counts in 32 bits");

@@ -42,6 +42,8 @@ SELECTIONS = [
     Quantile((9001,), 3, q_on_device=True),
     Median((3001, 9), axes=(0,)),
     Median((70_001, 3), axes=(0,), index_dtype="i64"),
+    Median((66_001, 49), axes=(0,), index_dtype="i64"),
+    Quantile((66_001, 17), 3, axes=(0,), q_on_device=True),
     Median((1_100_001,), index_dtype="i64"),
     Quantile((300_001,), 3, q_on_device=True),
     Quantile((17, 66_001), 3, axes=(1,), q_on_device=True),

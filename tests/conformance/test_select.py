@@ -23,6 +23,7 @@ CLASSES = [
     ((49, 66_002), 1),  # A bracket.
     ((20, 515), 0),
     ((9000, 6), 0),
+    ((70_001, 50), 0),  # Two bundles of rows, digit by digit.
 ]
 
 

@@ -89,15 +89,37 @@ def test_a_bad_q_on_the_device_gives_nan(gpu_backend, n):
     assert np.isnan(results["values"]).all(1).tolist() == [False, True, True, True, True]
 
 
+@pytest.mark.parametrize("distribution", ["random", "sorted", "few", "nan"])
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype"),
+    [
+        ((49, 66_000), 1, "u8"),  # Rows of whole packets.
+        ((49, 66_000), 1, "bf16"),
+        ((70, 66_000), 1, "f16"),  # One block for each row.
+        ((1_000_001, 5), 0, "f32"),  # Several slots for each row.
+        ((66_001, 64), 0, "i32"),  # Full bundles.
+    ],
+    ids=str,
+)
+def test_counting_digits(gpu_backend, shape, axis, dtype, distribution):
+    options = {"axes": (axis,), "dtype": dtype, "data": distribution}
+    Median(shape, skip_nan=True, index_dtype="i64", **options).run(gpu_backend)
+    Quantile(shape, 5, skip_nan=True, **options).run(gpu_backend)
+
+
+def test_counting_digits_with_one_block_for_each_bundle(gpu_backend):
+    Quantile((24_600, 2150), 2, axes=(0,), dtype="f16").run(gpu_backend)
+
+
 def long_rows(backend):
-    """Rows that fit in the registers of a large GPU have a bracket only in the portable plan."""
+    """On a large GPU, many of these have a bracket only in the portable plan."""
     for case in [
         *(
             Median((4_400_003,), data=name)
             for name in ("random", "sorted", "constant", "half_zero", "low_bits")
         ),
         *(Median((49, 70_001), axes=(1,), dtype=name, mean=True) for name in ("u8", "f16", "f64", "i64")),
-        Median((70_000, 70), axes=(0,), index_dtype="i64"),
+        *(Median((70_000, 70), axes=(0,), dtype=name, index_dtype="i64") for name in ("f32", "f64")),
         Quantile((70_000, 130), 2, axes=(0,), dtype="bf16", data="nan", skip_nan=True),
         Quantile((17, 70_001), 3, axes=(1,)),
         TopK((4_400_003,), 40_000),
@@ -114,6 +136,7 @@ def long_rows(backend):
         case.run(backend)
 
 
+@pytest.mark.parametrize("portable", ["0", "1"])
 @pytest.mark.parametrize("misses", ["1", "2"])
-def test_missed_brackets_fall_back(gpu_backend, misses):
-    isolated.run(long_rows, gpu_backend, FERROSTAT_FORCE_FALLBACK=misses)
+def test_missed_brackets_fall_back(gpu_backend, misses, portable):
+    isolated.run(long_rows, gpu_backend, FERROSTAT_FORCE_FALLBACK=misses, FERROSTAT_PORTABLE=portable)

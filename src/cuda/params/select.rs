@@ -36,6 +36,16 @@ pub const SIFT_ROWS: u32 = 32;
 pub const SIFT_THREADS: u32 = 256;
 pub const SIFT_VALUES: u32 = 128;
 
+/// The digit kernel's threads, the values that each loads at a time, and the targets of one launch.
+pub const DIGIT_THREADS: u32 = 512;
+pub const DIGIT_BATCH: u32 = 32;
+pub const MOST_DIGIT_TARGETS: u32 = 4;
+/// A histogram has a line for each digit, and one for the keys outside its range.
+pub const DIGIT_LINES: u32 = 257;
+/// Shared memory for the search of one histogram.
+pub const DIGIT_SUM_WORDS: u32 = 32 * 32;
+pub const DIGIT_BOARD_WORDS: u32 = (2 + MOST_DIGIT_TARGETS) * 32;
+
 /// What sifting finds in a row.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -97,6 +107,33 @@ pub struct SpreadParams {
     pub input: Input,
     pub targets: Targets,
     pub sharing: Sharing,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct DigitParams {
+    pub input: Input,
+    pub targets: Targets,
+    /// For each team of several blocks: a board, then each round's histograms.
+    pub totals: u64,
+    /// A team's rows, the greatest multiple of them up to 32, and its blocks.
+    pub width: SmallDivisor,
+    pub slots: SmallDivisor,
+    pub parts: SmallDivisor,
+    /// The bytes that `depth` values of a row span.
+    pub depth_bytes: i64,
+    /// The threads that read one row: a block's, and a team's.
+    pub row_threads: u32,
+    pub depth: u32,
+    /// A thread's batches. Only the last may not be whole, and the first may be loaded as packets.
+    pub batches: u32,
+    pub whole_batches: u32,
+    pub packed_batches: u32,
+    /// Words from one team's totals to the next.
+    pub team_words: u32,
+    /// The keys that a block can list for each slot, and how many of a row will very likely fit.
+    pub list_capacity: u32,
+    pub most_listed: u32,
 }
 
 #[repr(C)]

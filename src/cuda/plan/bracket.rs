@@ -15,8 +15,6 @@ const SIGMAS_FOR_MANY: f32 = 4.2;
 const STATIC_BYTES: u64 = 14 << 10;
 const STAGE: u64 = STAGE_BYTES as u64;
 const MOST_SAMPLES: u64 = 16_384;
-/// Below this, the launches of a second attempt at sifting cost every call more than they save the rare one.
-const SIFTS_AGAIN_BYTES: u64 = 16 << 20;
 
 /// A share of the workspace. Any plan divides what there is, and gives the candidates' lists the rest.
 pub struct Bracket {
@@ -122,7 +120,7 @@ impl Bracket {
             16_384.. => 4096,
             _ => 2048,
         };
-        let samples: u64 = wanted.min(room).min(1 << (input.n / 8).max(1024).ilog2());
+        let samples = wanted.min(room).min(1 << (input.n / 8).max(1024).ilog2());
         let shares_sample = parts > 1 && !sifts && samples > 2048;
         let gather_capacity = (input.n / 512).clamp(64, room) / 16 * 16;
         let gather_pitch =
@@ -162,9 +160,8 @@ impl Bracket {
         p.lists = arena.take(lists * list_capacity * size);
         p.positions = if keeps_positions { arena.take(lists * list_capacity * position_bytes) } else { 0 };
 
-        let attempts = if input.rows * input.n * size < SIFTS_AGAIN_BYTES { 1 } else { ATTEMPTS };
         let sift = |launch| self.sift(gpu, BracketParams { launch, ..p }, threads, shared_bytes);
-        let mut launches: Vec<_> = (0..if sifts { attempts } else { 0 }).flat_map(sift).collect();
+        let mut launches: Vec<_> = (0..if sifts { ATTEMPTS } else { 0 }).flat_map(sift).collect();
         // At worst: clearing, each attempt's sweep, histograms of every bit, the index, and the last decision.
         let steps = if stepwise { 3 + ATTEMPTS + (8 * size as u32).div_ceil(log_bins) } else { 1 };
         launches.extend((0..steps).map(|launch| {

@@ -2,6 +2,7 @@
 
 mod batchnorm;
 mod bracket;
+mod digits;
 mod onchip;
 mod rows;
 mod run;

@@ -1,6 +1,7 @@
 //! The median family: a thread, a group or a team of blocks for each row, by its length.
 
 use super::bracket::Bracket;
+use super::digits::{self, Digits};
 use super::onchip::OnChip;
 use super::spread::Spread;
 use super::{Arena, Gpu, Launch, rows};
@@ -85,7 +86,9 @@ fn teams(problem: &Select) -> u64 {
 pub fn workspace_size(problem: &Select) -> u64 {
     // What fits the least shared memory fits any.
     let fits = OnChip::new(&problem.rows, &Gpu::PORTABLE).is_some();
-    let bracket = if fits { 0 } else { Arena::measure(|arena| Bracket::new(&problem.rows, 0, arena)) };
+    // The digits' totals take the bracket's share.
+    let has_share = !fits || digits::are_faster(problem, true);
+    let bracket = if has_share { Arena::measure(|arena| Bracket::new(&problem.rows, 0, arena)) } else { 0 };
     let spreads = !fits || problem.rows.n() > LONGEST_UNSPREAD;
     bracket.max(Spread::workspace_size(&problem.rows, teams(problem)).filter(|_| spreads).unwrap_or(0))
 }
@@ -108,7 +111,15 @@ pub fn plan(problem: &Select, gpu: &Gpu, arena: &mut Arena) -> Vec<Launch> {
         Spread::new(rows, teams(problem), 0, gpu).filter(|_| problem.target.count() <= MOST_HOST_Q as u64);
     let spreads_first =
         rows.n() > LONGEST_UNSPREAD && spread.as_ref().is_some_and(|spread| spread.has_short_runs(rows));
-    if let Some(chip) = OnChip::new(rows, gpu).filter(|_| !spreads_first) {
+    let chip = OnChip::new(rows, gpu).filter(|_| !spreads_first);
+    if digits::are_faster(problem, chip.is_some() || spread.is_some())
+        && let Some(digits) = Digits::new(problem, workspace_size(problem), gpu)
+    {
+        let totals = digits.totals(arena);
+        let launch = |targets| digits.launch(input, targets, totals);
+        return batches(problem, digits.most_targets).map(launch).collect();
+    }
+    if let Some(chip) = chip {
         let launch = |targets| chip.launch(rows, gpu, input, targets);
         return batches(problem, u64::MAX).map(launch).collect();
     }

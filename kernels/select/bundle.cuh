@@ -1,0 +1,123 @@
+// A team of blocks reads a bundle of up to 32 rows, with neighbouring threads on neighbouring rows. Each
+// thread has one of 32 slots, which is its bank of shared memory. A narrow bundle gives each row several
+// slots.
+#pragma once
+
+#include "common/row.cuh"
+#include "params/select.h"
+
+template <class Bits>
+class Bundle {
+  using K = Keys<Bits>;
+
+ public:
+  static constexpr u32 BATCH = DIGIT_BATCH, EACH = 4 / sizeof(Bits), WORDS = BATCH / EACH;
+
+  const DigitParams& p;
+  const u32 width = p.width.value, team = blockIdx.x / p.parts, part = blockIdx.x % p.parts;
+  // This thread's row and slot, and its place among the block's threads that have the same.
+  const u32 row = threadIdx.x % p.width, place_in_row = threadIdx.x / p.width;
+  const u32 slot = threadIdx.x % p.slots, place_in_slot = threadIdx.x / p.slots;
+
+  DEVICE explicit Bundle(const DigitParams& p) : p(p) {}
+
+  DEVICE u64 number_of(u32 row) const { return u64{team} * width + row; }
+  DEVICE bool has(u32 row) const { return row < width && number_of(row) < p.input.rows; }
+  DEVICE bool is_reader() const { return has(row) && place_in_row < p.row_threads; }
+
+  // Keys of this thread's row. Past its end they are LAST.
+  struct Batch {
+    u32 words[WORDS];
+    // Where they lie in the row: in whole packets if `pitch` is 1, and `depth` apart if it is that.
+    u32 start, pitch, depth;
+    // No thread's later batch has a lower position.
+    u32 end;
+
+    DEVICE u32 byte(u32 i, u32 which) const {
+      return __byte_perm(words[i / EACH], 0, 0x4440 + i % EACH * sizeof(Bits) + which);
+    }
+    DEVICE u32 key(u32 i) const {
+      return EACH == 4 ? byte(i, 0) : Bits(words[i / EACH] >> i % EACH * K::WIDTH);
+    }
+    DEVICE u32 position(u32 i) const {
+      return start + i / K::LANES * K::LANES * depth + i % K::LANES * pitch;
+    }
+  };
+
+  // Calls visit(batch) for this thread's batches, until it returns true. Going backwards starts with what the
+  // previous sweep left in L2.
+  template <class Visit>
+  DEVICE void sweep(bool backwards, Visit visit) const {
+    if (!is_reader()) return;
+    const u32 step = backwards ? -1 : 1;
+    u32 number = backwards ? p.batches : -1, words[BATCH] = {};
+    // Each turn visits one batch while the next is on its way.
+#pragma unroll 1
+    for (u32 turn = 0; turn <= p.batches; turn++, number += step) {
+      Batch batch = places(number);
+      if (turn) convert(words, batch);
+      if (turn < p.batches) load(number + step, words);
+      if (turn == 0) continue;
+      if (number == p.whole_batches) {
+        if (batch.start >= u32(p.input.n)) continue;
+#pragma unroll
+        for (u32 i = 0; i < BATCH; i++) {
+          if (!exists(batch.start, i)) batch.words[i / EACH] |= K::LAST << i % EACH * K::WIDTH;
+        }
+      }
+      if (visit(batch)) return;
+    }
+  }
+
+ private:
+  const u64 address = Row<Bits>::of(p.input, number_of(row)).address;
+  // This thread's place among the team's that read its row.
+  const u32 first = part * p.row_threads + place_in_row;
+
+  DEVICE bool exists(u32 start, u32 i) const { return int(i * p.depth) < int(u32(p.input.n) - start); }
+
+  DEVICE Batch places(u32 number) const {
+    const bool is_packed = number < p.packed_batches;
+    const u32 base = number * BATCH * p.depth, start = base + (is_packed ? first * K::LANES : first);
+    return {{}, start, is_packed ? 1 : p.depth, p.depth, base + BATCH * p.depth};
+  }
+
+  DEVICE void load(u32 number, u32 (&words)[BATCH]) const {
+    const u32 start = places(number).start;
+    u64 from = address + start * p.input.reduced.strides[0];
+    if (number < p.packed_batches) {
+#pragma unroll
+      for (u32 i = 0; i < WORDS / 4; i++, from += p.depth * 16) {
+        // A batch of bytes is too little to keep the memory busy.
+        if (EACH == 4 && number + 2 < p.packed_batches) prefetch_l2(from + 2 * BATCH * p.depth);
+        const uint4 packet = __ldg(global<const uint4>(from));
+#pragma unroll
+        for (u32 word = 0; word < 4; word++) words[4 * i + word] = Keys<u32>::lane(packet, word);
+      }
+    } else if (number < p.whole_batches) {
+#pragma unroll
+      for (u32 i = 0; i < BATCH; i++, from += p.depth_bytes) words[i] = __ldg(global<const Bits>(from));
+    } else {
+#pragma unroll
+      for (u32 i = 0; i < BATCH; i++, from += p.depth_bytes) {
+        if (exists(start, i)) words[i] = __ldg(global<const Bits>(from));
+      }
+    }
+  }
+
+  // Narrow values become keys faster several to a word.
+  DEVICE void convert(const u32 (&words)[BATCH], Batch& batch) const {
+#pragma unroll
+    for (u32 i = 0; i < WORDS; i++) batch.words[i] = words[i];
+    if (EACH > 1 && batch.pitch != 1) {
+#pragma unroll
+      for (u32 i = 0; i < WORDS; i++) {
+        const auto pair = [&](u32 at) {
+          return __byte_perm(words[EACH * i + at], words[EACH * i + at + 1], EACH == 2 ? 0x5410 : 0x40);
+        };
+        batch.words[i] = EACH == 2 ? pair(0) : __byte_perm(pair(0), pair(EACH - 2), 0x5410);
+      }
+    }
+    K::convert_words(p.input.order, batch.words);
+  }
+};

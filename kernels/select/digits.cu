@@ -1,0 +1,380 @@
+// Long rows without a sample. Each round counts one byte of the keys, from the top, among those that share
+// the bytes found so far. Once few do, a block keeps them in shared memory, and need not read the input
+// again.
+
+#include <cooperative_groups.h>
+
+#include "common/verdict.cuh"
+#include "select/bundle.cuh"
+#include "select/targets.cuh"
+
+template <class Bits>
+class Digits {
+  using K = Keys<Bits>;
+  using Batch = typename Bundle<Bits>::Batch;
+  static constexpr u32 ROUNDS = sizeof(Bits), BINS = DIGIT_LINES - 1, BEYOND_RANGE = ~0u;
+  static constexpr u32 BATCH = DIGIT_BATCH, EACH = Bundle<Bits>::EACH;
+  // What a sweep does with the keys.
+  enum Task : u32 { COUNT_ALL, COUNT, LIST, LOCATE };
+  // A board has a word for each row or slot in each line. All but the first are maxima of inverses.
+  enum Line : u32 { NANS, INDEX, BEYOND, LINES = BEYOND + MOST_DIGIT_TARGETS };
+  static_assert(LINES * 32 == DIGIT_BOARD_WORDS);
+
+  struct Shared {
+    // For each target and row: the range's first key, the rank within it, and how many keys it holds.
+    u32 lows[MOST_DIGIT_TARGETS][32], ranks[MOST_DIGIT_TARGETS][32], insides[MOST_DIGIT_TARGETS][32];
+    // BEYOND_RANGE if the next rank is needed, and lies there. Otherwise in the end, how far its key is.
+    u32 gaps[MOST_DIGIT_TARGETS][32];
+    Position positions[MOST_DIGIT_TARGETS][32];
+    u32 of_slots[LINES][32], of_rows[LINES][32];
+    u32 list_lengths[32];
+  };
+
+  const DigitParams& p;
+  Shared& shared;
+  const Bundle<Bits> bundle{p};
+  const u32 targets = p.targets.count, width = bundle.width;
+  const bool is_alone = p.parts.value == 1;
+
+  // Dynamic shared memory holds these, in this order. Each line has a word for each slot or row.
+  DEVICE u32* bins(u32 t = 0) const { return reinterpret_cast<u32*>(dynamic_shared) + t * DIGIT_LINES * 32; }
+  DEVICE u32* sums(u32 t) const { return bins(ROUNDS == 1 ? 1 : targets) + t * DIGIT_SUM_WORDS; }
+  DEVICE u32* list() const { return sums(targets) + bundle.slot; }
+  DEVICE u32* positions() const { return list() + p.list_capacity * 32; }
+
+  // The first round has one histogram for all targets.
+  DEVICE u32 histograms(u32 round) const { return round ? targets : 1; }
+  DEVICE u32* team_board() const { return global<u32>(p.totals) + u64{bundle.team} * p.team_words; }
+  DEVICE u32* team_bins(u32 round) const {
+    return team_board() + DIGIT_BOARD_WORDS + (round ? 1 + (round - 1) * targets : 0) * DIGIT_LINES * width;
+  }
+
+  DEVICE u32 team_word(u32 line, u32 row) const {
+    return is_alone ? peek(shared.of_rows[line][row]) : peek(team_board()[line * 32 + row]);
+  }
+
+  DEVICE void clear_for_team(u32* from, u32* to) const {
+#pragma unroll 1
+    for (from += bundle.part * DIGIT_THREADS + threadIdx.x; from < to; from += p.parts.value * DIGIT_THREADS)
+      *from = 0;
+  }
+
+  DEVICE void clear_bins(u32 round) const {
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < histograms(round) * DIGIT_LINES * 8; i += DIGIT_THREADS)
+      dynamic_shared[i] = uint4{};
+  }
+
+  // Adds one to a line of this thread's slot. Left to the compiler, the address takes one more instruction.
+  DEVICE void add_one(u32 t, u32 line) const {
+    asm volatile("{.reg .b32 a; mad.lo.u32 a, %1, 128, %0; red.shared.add.u32 [a], 1;}" ::"r"(
+                     u32(__cvta_generic_to_shared(bins(t) + bundle.slot))),
+                 "r"(line)
+                 : "memory");
+  }
+
+  DEVICE void count_all(const Batch& batch) const {
+#pragma unroll
+    for (u32 i = 0; i < BATCH; i++) add_one(0, batch.byte(i, ROUNDS - 1));
+    if (!K::is_float(p.input.order)) return;
+    u32 greatest = 0, nans = 0;
+#pragma unroll
+    for (u32 word : batch.words) greatest = ROUNDS == 2 ? __vmaxu2(greatest, word) : max(greatest, word);
+    if (max(u32{Bits(greatest)}, greatest >> 16) < K::LAST) return;
+#pragma unroll
+    for (u32 i = 0; i < BATCH; i++) nans += batch.key(i) == K::LAST;
+    // Only a batch of single values has padding.
+    if (batch.position(BATCH - 1) >= u32(p.input.n))
+      nans -= BATCH - ceil_div(u32(p.input.n) - batch.start, batch.depth);
+    if (nans) atomicAdd(&shared.of_slots[NANS][bundle.slot], nans);
+  }
+
+  // Finds the least key that is greater than `high`, if the target needs it.
+  template <int N, class Get>
+  DEVICE void look_beyond(Get key, u32 t, u32 high) const {
+    if (shared.gaps[t][bundle.row] != BEYOND_RANGE) return;
+    u32 nearest = ~0u;
+#pragma unroll
+    for (int i = 0; i < N; i++) nearest = min(nearest, key(i) + ~high);
+    if (nearest < ~high) atomicMax(&shared.of_slots[BEYOND + t][bundle.slot], ~(high + 1 + nearest));
+  }
+
+  template <int N, class Get>
+  DEVICE void count(Get key, u32 shift) const {
+    u32 tops[N];
+#pragma unroll
+    for (int i = 0; i < N; i++) tops[i] = ROUNDS == 2 ? key(i) : key(i) >> shift;
+#pragma unroll 1
+    for (u32 t = 0; t < targets; t++) {
+      const u32 low = shared.lows[t][bundle.row] >> shift;
+      // The last line takes the keys outside the range, which costs less than a branch around them.
+#pragma unroll
+      for (u32 top : tops) add_one(t, min(top - low, BINS));
+      if (shift == 0) look_beyond<N>([&](int i) { return tops[i]; }, t, low + BINS - 1);
+    }
+  }
+
+  // Lists the keys within the targets' ranges, and returns whether they overflow the slot's room.
+  DEVICE bool add_to_list(const Batch& batch, u32 shift) const {
+    const u32 span = (BINS << shift) - 1, prefix = K::LAST - span;
+    u32 mask = 0;
+#pragma unroll 1
+    for (u32 t = 0; t < targets; t++) {
+      const u32 low = shared.lows[t][bundle.row];
+#pragma unroll
+      for (u32 i = 0; i < BATCH; i++) {
+        const u32 place = i % EACH * K::WIDTH;
+        // Sets bit i if (key ^ low) & prefix is 0.
+        asm("{.reg .pred p; .reg .b32 d; lop3.b32 d, %1, %2, %3, 0x28; setp.eq.u32 p, d, 0; @p or.b32 %0, "
+            "%0, %4;}"
+            : "+r"(mask)
+            : "r"(batch.words[i / EACH]), "r"(low << place), "r"(prefix << place), "r"(1u << i));
+      }
+      look_beyond<BATCH>([&](int i) { return batch.key(i); }, t, low + span);
+    }
+    if (!mask) return false;
+    const u32 entry = atomicAdd(&shared.list_lengths[bundle.slot], count_bits(mask));
+    if (entry + count_bits(mask) > p.list_capacity) return true;
+    u32* to = list() + entry * 32;
+#pragma unroll
+    for (u32 i = 0; i < BATCH; i++) {
+      if (mask >> i & 1) *to = batch.key(i), to += 32;
+    }
+    for (to = positions() + entry * 32; mask && p.targets.indices; to += 32)
+      *to = batch.position(pop_bit(mask));
+    return false;
+  }
+
+  // Leaves the lowest position of each row's key on the team's board.
+  DEVICE void report(u32 position) const {
+    u32& of_block = shared.of_rows[INDEX][bundle.row];
+    if (~position > peek(of_block) && ~position > atomicMax(&of_block, ~position) && !is_alone)
+      atomicMax(team_board() + INDEX * 32 + bundle.row, ~position);
+  }
+
+  // Returns whether no later batch can hold a lower position.
+  DEVICE bool locate(const Batch& batch) const {
+    const u32 wanted = shared.lows[0][bundle.row];
+    u32 first = BATCH;
+#pragma unroll
+    for (int i = BATCH - 1; i >= 0; i--) first = batch.key(i) == wanted ? i : first;
+    if (first < BATCH) report(batch.position(first));
+    return ~peek(shared.of_rows[INDEX][bundle.row]) < batch.end || ~team_word(INDEX, bundle.row) < batch.end;
+  }
+
+  // All tasks share one loop, since the kernel's code is fetched from memory as it runs. Returns whether the
+  // list overflowed.
+  DEVICE bool sweep(Task task, u32 round, u32 shift) const {
+    bool stopped = false;
+    bundle.sweep(task != LOCATE && round % 2, [&](const Batch& batch) {
+      if (task == COUNT_ALL) {
+        count_all(batch);
+      } else if (ROUNDS > 1 && task == COUNT) {
+        count<BATCH>([&](int i) { return batch.key(i); }, shift);
+      } else {
+        stopped = ROUNDS > 1 && task == LIST ? add_to_list(batch, shift) : locate(batch);
+      }
+      return stopped;
+    });
+    return stopped;
+  }
+
+  DEVICE void scan_list(Task task, u32 shift) const {
+    if (!bundle.is_reader()) return;
+#pragma unroll 1
+    for (u32 i = bundle.place_in_slot; i < shared.list_lengths[bundle.slot]; i += DIGIT_THREADS / p.slots) {
+      const u32 key = list()[i * 32];
+      if (task == COUNT) {
+        count<1>([&](int) { return key; }, shift);
+      } else if (key == shared.lows[0][bundle.row]) {
+        report(positions()[i * 32]);
+      }
+    }
+  }
+
+  // Adds up each row's slots: in the team's totals, or if the block is alone, in the row's first slot.
+  DEVICE void publish(u32 round) const {
+    if (warp_id() < LINES && warp_id() != INDEX) {
+      const u32 line = warp_id();
+      u32 word = shared.of_slots[line][lane_id()];
+      shared.of_slots[line][lane_id()] = 0;
+      for (u32 distance = width; distance < 32; distance *= 2) {
+        const u32 other = __shfl_down_sync(ALL_LANES, word, distance);
+        if (lane_id() + distance < 32) word = line == NANS ? word + other : max(word, other);
+      }
+      u32* const to = (is_alone ? shared.of_rows[line] : team_board() + line * 32) + lane_id();
+      // The NaNs come in one round only.
+      if (word && lane_id() < width) line == NANS ? atomicAdd(to, word) : atomicMax(to, word);
+    }
+    if (!bundle.is_reader()) return;
+    const u32 slots = p.slots.value, lines = histograms(round) * DIGIT_LINES;
+    u32* const totals = team_bins(round) + bundle.row;
+    if (slots == width) {
+      if (is_alone) return;
+#pragma unroll 4
+      for (u32 line = bundle.place_in_row; line < lines; line += p.row_threads) {
+        if (const u32 total = bins()[line * 32 + bundle.row]) atomicAdd(totals + line * width, total);
+      }
+      return;
+    }
+#pragma unroll 1
+    for (u32 line = bundle.place_in_row; line < lines; line += p.row_threads) {
+      u32 total = 0;
+      // Each thread starts at its own slot, which keeps the banks apart.
+#pragma unroll 4
+      for (u32 at = bundle.slot; at < bundle.slot + slots; at += width)
+        total += bins()[line * 32 + min(at, at - slots)];
+      if (is_alone) {
+        bins()[line * 32 + bundle.row] = total;
+      } else if (total) {
+        atomicAdd(totals + line * width, total);
+      }
+    }
+  }
+
+  DEVICE void begin_search(u32 t, u32 row) const {
+    const Position position = position_of(p.targets, t, p.input.n, team_word(NANS, row));
+    shared.positions[t][row] = position;
+    shared.lows[t][row] = 0;
+    shared.ranks[t][row] = position.is_nan ? p.input.n - 1 : position.rank;
+  }
+
+  // The team's counts of eight neighbouring digits.
+  DEVICE void read_eight(u32 round, u32 t, u32 eight, u32 row, u32 (&counts)[8]) const {
+    const u32 pitch = is_alone ? 32 : width;
+    const u32* const from =
+        (is_alone ? bins() : team_bins(round)) + (t * DIGIT_LINES + 8 * eight) * pitch + row;
+#pragma unroll
+    for (u32 i = 0; i < 8; i++) counts[i] = from[i * pitch];
+  }
+
+  // The bin that holds a rank, or one past the last.
+  template <int N>
+  static DEVICE Verdict find(const u32 (&counts)[N], u32 rank) {
+    Verdict found{};
+    u32 up_to = 0;
+#pragma unroll
+    for (u32 count : counts) {
+      if (up_to <= rank) found.inside = count;
+      up_to += count;
+      if (up_to <= rank) found.bin++, found.before = up_to;
+    }
+    return found;
+  }
+
+  // Narrows a target's range to the bin of its rank.
+  DEVICE void narrow(u32 round, u32 shift, u32 t, u32 row) const {
+    const u32 histogram = round ? t : 0, rank = shared.ranks[t][row];
+    u32 eights[32], counts[8];
+#pragma unroll
+    for (u32 i = 0; i < 32; i++) eights[i] = sums(histogram)[i * 32 + row];
+    shared.gaps[t][row] = 0;
+#pragma unroll 1
+    for (u32 wanted = rank;; wanted++) {
+      const Verdict coarse = find(eights, wanted);
+      if (coarse.bin == 32) return;
+      read_eight(round, histogram, coarse.bin, row, counts);
+      const Verdict fine = find(counts, wanted - coarse.before);
+      const u32 digit = 8 * coarse.bin + fine.bin, within = wanted - coarse.before - fine.before;
+      if (wanted > rank) {
+        shared.gaps[t][row] = digit - shared.lows[t][row] % BINS;
+        return;
+      }
+      shared.lows[t][row] += digit << shift;
+      shared.ranks[t][row] = within;
+      shared.insides[t][row] = fine.inside;
+      if (shared.positions[t][row].weight == 0 || within + 1 < fine.inside) return;
+      shared.gaps[t][row] = BEYOND_RANGE;
+      // The last histogram may hold the next rank too.
+      if (shift) return;
+    }
+  }
+
+  // Acts on a round's totals. Returns whether the keys within the new ranges are few enough to list.
+  DEVICE bool decide(u32 round, u32 shift) const {
+    const bool searches = warp_id() < targets && bundle.has(lane_id());
+    if (round == 0 && searches) begin_search(warp_id(), lane_id());
+    const u32 items = bundle.is_reader() ? histograms(round) * 32 : 0;
+#pragma unroll 2
+    for (u32 item = bundle.place_in_row; item < items; item += p.row_threads) {
+      u32 counts[8], sum = 0;
+      read_eight(round, item / 32, item % 32, bundle.row, counts);
+#pragma unroll
+      for (u32 count : counts) sum += count;
+      sums(0)[item * 32 + bundle.row] = sum;
+    }
+    __syncthreads();
+    if (searches) narrow(round, shift, warp_id(), lane_id());
+    __syncthreads();
+    u64 inside = 0;
+    for (u32 t = 0; t < targets && bundle.has(lane_id()); t++) inside += shared.insides[t][lane_id()];
+    return __all_sync(ALL_LANES, inside <= p.most_listed);
+  }
+
+  DEVICE void write(u32 t, u32 row) const {
+    const Position position = shared.positions[t][row];
+    const u32 key = shared.lows[t][row], gap = shared.gaps[t][row];
+    Answer<Bits> answer{key, gap == BEYOND_RANGE ? Bits(~team_word(BEYOND + t, row)) : key + gap};
+    if (p.targets.indices) answer.index = ~team_word(INDEX, row);
+    if (position.is_nan) answer.lower = answer.upper = K::LAST;
+    answer.write(p.input, p.targets, bundle.number_of(row), t, position);
+  }
+
+  DEVICE Digits(const DigitParams& p, Shared& shared) : p(p), shared(shared) {}
+
+  DEVICE void select() const {
+    const auto grid = cooperative_groups::this_grid();
+    if (threadIdx.x < LINES * 32)
+      shared.of_slots[warp_id()][lane_id()] = shared.of_rows[warp_id()][lane_id()] = 0;
+    if (p.targets.device_q && threadIdx.x == 0) prefetch_l2(p.targets.device_q);
+    cooperative_groups::grid_group::arrival_token cleared{};
+    if (!is_alone) clear_for_team(team_board(), team_bins(1)), cleared = grid.barrier_arrive();
+    bool is_listed = false;
+    u32 round = 0;
+#pragma unroll 1
+    for (Task task = COUNT_ALL;;) {
+      const u32 shift = (K::WIDTH - 8 - 8 * round) % 32;
+      if (task == LIST && threadIdx.x < 32) shared.list_lengths[threadIdx.x] = 0;
+      if (task < LIST) clear_bins(round);
+      __syncthreads();
+      bool overflows = false;
+      if (ROUNDS > 1 && is_listed) {
+        scan_list(task, shift);
+      } else {
+        overflows = sweep(task, round, shift);
+      }
+      if (task == LIST) {
+        is_listed = !__syncthreads_or(overflows), task = COUNT;
+        continue;
+      }
+      if (task != LOCATE) {
+        task == COUNT_ALL && !is_alone ? grid.barrier_wait(std::move(cleared)) : __syncthreads();
+        if (shift && !is_alone) clear_for_team(team_bins(round + 1), team_bins(round + 2));
+        publish(round);
+      }
+      is_alone ? __syncthreads() : grid.sync();
+      if (task == LOCATE) break;
+      const bool are_few = decide(round, shift);
+      // A list must spare at least one more sweep.
+      const u32 sweeps_left = ROUNDS - ++round + (p.targets.indices != 0);
+      if (sweeps_left == 0) break;
+      task = round == ROUNDS ? LOCATE : are_few && !is_listed && sweeps_left > 1 ? LIST : COUNT;
+    }
+    if (bundle.part == 0 && warp_id() < targets && bundle.has(lane_id())) write(warp_id(), lane_id());
+  }
+
+ public:
+  static DEVICE void run(const DigitParams& p) {
+    __shared__ Shared shared;
+    Digits(p, shared).select();
+  }
+};
+
+template <class Bits>
+DEVICE void by_digits(const DigitParams& p) {
+  Digits<Bits>::run(p);
+}
+
+KERNEL_FOR_WIDTH(select_digits, 8, u8, DigitParams, by_digits, DIGIT_THREADS, 1)
+KERNEL_FOR_WIDTH(select_digits, 16, u16, DigitParams, by_digits, DIGIT_THREADS, 1)
+KERNEL_FOR_WIDTH(select_digits, 32, u32, DigitParams, by_digits, DIGIT_THREADS, 1)

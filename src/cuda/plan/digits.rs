@@ -1,0 +1,121 @@
+//! Ranks in long rows, by a histogram of each byte of the keys.
+
+use super::{Arena, Gpu, Launch, rows};
+use crate::cuda::kernels;
+use crate::cuda::params::common::Input;
+use crate::cuda::params::select::*;
+use crate::problem::{DType, Select};
+
+/// The kernel's static shared memory, rounded up.
+const STATIC_BYTES: u64 = 7 << 10;
+const HISTOGRAM_BYTES: u64 = DIGIT_LINES as u64 * 32 * 4;
+const SUM_BYTES: u64 = DIGIT_SUM_WORDS as u64 * 4;
+const LEAST_LIST_BYTES: u64 = 16 << 10;
+/// More would leave the loads in flight too little of L1.
+const USUAL_SHARED_BYTES: u64 = 163 << 10;
+
+/// Whether counting beats the alternative: a kernel that holds the rows on the chip if `fits_chip`, or a bracket.
+/// A bracket reads the input once, but its sample takes time, and it does more work for each value and target.
+pub fn are_faster(problem: &Select, fits_chip: bool) -> bool {
+    let (rows, targets) = (&problem.rows, problem.target.count());
+    let (size, n, values) = (rows.dtype.size(), rows.n(), rows.count() * rows.n());
+    match (rows::lie_side_by_side(rows), fits_chip) {
+        // Those kernels use only part of each sector that they read.
+        (true, true) => values >= 3 << 20 && rows.count() > 16 && n >= 24_576 && targets <= 4,
+        (true, false) => size < 4 || targets > 1 || values <= 20 << 20 || n < 200_000,
+        (false, true) => false,
+        (false, false) => match size {
+            1 => true,
+            2 => targets > 1 || values <= 24 << 20 || n <= 600_000,
+            _ => targets > 1 && n <= 300_000 && (32..=128).contains(&rows.count()),
+        },
+    }
+}
+
+/// Teams of blocks that each take a bundle of rows.
+pub struct Digits {
+    dtype: DType,
+    pub most_targets: u64,
+    teams: u64,
+    width: u64,
+    parts: u64,
+    shared_bytes: u64,
+}
+
+impl Digits {
+    /// Unless the kernel cannot take the rows, or needs more than this `workspace`.
+    pub fn new(problem: &Select, workspace: u64, gpu: &Gpu) -> Option<Self> {
+        let (rows, shared_bytes) = (&problem.rows, u64::from(gpu.shared_bytes).saturating_sub(STATIC_BYTES));
+        let room = shared_bytes.saturating_sub(LEAST_LIST_BYTES) / (HISTOGRAM_BYTES + SUM_BYTES);
+        let most_targets = room.min(MOST_DIGIT_TARGETS.into()).min(problem.target.count());
+        let teams = if rows::lie_side_by_side(rows) { rows.count().div_ceil(32) } else { rows.count() };
+        // The kernel counts in 32 bits, and each team is at least one block.
+        let fits =
+            rows.dtype.size() < 8 && rows.reduced.len() == 1 && rows.n() <= 1 << 31 && teams <= 1 << 30;
+        if !fits || !gpu.cooperative || most_targets == 0 {
+            return None;
+        }
+        let width = rows.count().div_ceil(teams);
+        let batches = (rows.n() * width).div_ceil((DIGIT_THREADS * DIGIT_BATCH).into());
+        let parts = (u64::from(gpu.sms) / teams).clamp(1, batches);
+        let digits = Self { dtype: rows.dtype, most_targets, teams, width, parts, shared_bytes };
+        (Arena::measure(|arena| digits.totals(arena)) <= workspace).then_some(digits)
+    }
+
+    /// A row's slots.
+    fn replicas(&self) -> u64 {
+        32 / self.width
+    }
+
+    fn row_threads(&self) -> u64 {
+        u64::from(DIGIT_THREADS) / (self.replicas() * self.width) * self.replicas()
+    }
+
+    fn team_words(&self) -> u64 {
+        let histograms = 1 + (self.dtype.size() - 1) * self.most_targets;
+        (u64::from(DIGIT_BOARD_WORDS) + histograms * u64::from(DIGIT_LINES) * self.width).next_multiple_of(32)
+    }
+
+    pub fn totals(&self, arena: &mut Arena) -> u64 {
+        if self.parts > 1 { arena.take(self.teams * self.team_words() * 4) } else { 0 }
+    }
+
+    pub fn launch(&self, input: Input, targets: Targets, totals: u64) -> Launch {
+        let (count, has_one_round) = (u64::from(targets.count), self.dtype.size() == 1);
+        let fixed = if has_one_round { 1 } else { count } * HISTOGRAM_BYTES + count * SUM_BYTES;
+        let most =
+            self.shared_bytes.min((USUAL_SHARED_BYTES - STATIC_BYTES).max(fixed + 2 * LEAST_LIST_BYTES));
+        let entry_bytes = 32 * if targets.indices == 0 { 4 } else { 8 };
+        let capacity = if has_one_round { 0 } else { (most - fixed) / entry_bytes };
+        let (replicas, row_threads) = (self.replicas(), self.row_threads());
+        let depth = self.parts * row_threads;
+        let batch = depth * u64::from(DIGIT_BATCH);
+        let is_aligned =
+            input.address.is_multiple_of(16) && input.kept.strides.iter().all(|stride| stride % 16 == 0);
+        let is_packed = self.width == 1 && input.contiguous != 0 && is_aligned;
+        // Room for five standard deviations, if the keys fall evenly among the slots.
+        let listed = capacity.saturating_sub(5 * capacity.isqrt()) * replicas * self.parts;
+        let p = DigitParams {
+            input,
+            targets,
+            totals,
+            width: self.width.into(),
+            slots: (replicas * self.width).into(),
+            parts: self.parts.into(),
+            row_threads: row_threads as u32,
+            depth: depth as u32,
+            depth_bytes: input.reduced.strides[0].wrapping_mul(depth as i64),
+            batches: input.n.div_ceil(batch) as u32,
+            whole_batches: (input.n / batch) as u32,
+            packed_batches: if is_packed { (input.n / batch) as u32 } else { 0 },
+            team_words: self.team_words() as u32,
+            list_capacity: capacity as u32,
+            // Listing most of a row would take longer than reading it again.
+            most_listed: listed.min(input.n / 4) as u32,
+        };
+        let kernel = kernels::SELECT_DIGITS.variant(&[rows::width(self.dtype)]);
+        Launch::new(kernel, self.teams * self.parts, DIGIT_THREADS, &p)
+            .shared((fixed + capacity * entry_bytes) as u32)
+            .cooperative(self.parts > 1)
+    }
+}
