@@ -6,7 +6,7 @@ from typing import Any
 import ferrostat.torch as ft
 import pytest
 import torch
-from ferrostat.torch import _batchnorm_kernels, _batchnorm_repeat
+from ferrostat.torch import _batchnorm_plan, _batchnorm_repeat
 from ferrostat.torch._library import Plan
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -65,7 +65,7 @@ def test_a_repeated_call_gives_the_same_without_planning(
     for position in frozen:
         tensors[position].requires_grad_(False)
     first, second = (step(tensors, training=training, activation=activation) for _ in range(2))
-    monkeypatch.delattr(_batchnorm_kernels, "_plan")
+    monkeypatch.delattr(_batchnorm_plan, "_plan")
     assert_same([second, step(tensors, training=training, activation=activation)], [first, first])
 
 
@@ -100,7 +100,7 @@ def test_another_batch_size_needs_no_planning(device: str, monkeypatch: pytest.M
     expected = step(first_rows(tensors, 5))
     _batchnorm_repeat._checked.cache_clear()
     warmed(first_rows(tensors, 3))
-    monkeypatch.delattr(_batchnorm_kernels, "_plan")
+    monkeypatch.delattr(_batchnorm_plan, "_plan")
     assert_same(step(first_rows(tensors, 5)), expected)
 
 
@@ -167,7 +167,7 @@ def test_a_changed_cap_is_noticed(device: str, monkeypatch: pytest.MonkeyPatch) 
     tensors, caps = operands(device), []
     warmed(tensors)
     output = ft.batch_norm(*tensors[:5], True)
-    monkeypatch.setattr(_batchnorm_kernels, "sm_cap", 3)
+    monkeypatch.setattr(_batchnorm_plan, "sm_cap", 3)
     monkeypatch.setattr(Plan, "run", lambda plan, function, desc, *_: caps.append(desc.max_sms))
     output.backward(tensors[5])
     ft.batch_norm(*tensors[:5], True)

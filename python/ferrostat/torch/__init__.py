@@ -3,7 +3,7 @@
 from ferrostat import _public
 from ferrostat.torch import distributed
 from ferrostat.torch._batchnorm import batch_norm
-from ferrostat.torch._batchnorm_kernels import get_max_sms, set_max_sms
+from ferrostat.torch._batchnorm_plan import get_max_sms, set_max_sms
 from ferrostat.torch._modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm, convert
 from ferrostat.torch._patch import Patch, patch
 from ferrostat.torch._select import kthvalue, median, nanmedian, nanquantile, quantile, topk

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ferrostat.torch import _batchnorm_ops as ops
 from ferrostat.torch._arguments import check_bools, check_tensor, expanded
-from ferrostat.torch._batchnorm_kernels import MaybeTensor
+from ferrostat.torch._batchnorm_plan import MaybeTensor
 from ferrostat.torch._batchnorm_repeat import remember, repeat
 
 

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from ferrostat.torch import _batchnorm_kernels as kernels
 from ferrostat.torch import _running
-from ferrostat.torch._batchnorm_kernels import MaybeTensor
+from ferrostat.torch._batchnorm_plan import MaybeTensor, memory_order
 from ferrostat.torch._operator import AnyFunction, Derivatives, batch_first, define, one_by_one
 
 Dims = Sequence[int | None]
@@ -35,7 +35,7 @@ backward = define(
 
 def in_order(input: Tensor, order: list[int]) -> Tensor:
     """The ReLU's bits follow the input's memory order, which saved-tensor hooks may have changed."""
-    if kernels.memory_order(input.stride()) == order:
+    if memory_order(input.stride()) == order:
         return input
     return input.permute(order).contiguous().permute([order.index(dim) for dim in range(input.ndim)])
 
@@ -43,7 +43,7 @@ def in_order(input: Tensor, order: list[int]) -> Tensor:
 def _save(ctx: Any, arguments: Sequence[Any], outputs: Sequence[Any]) -> tuple[MaybeTensor, ...]:
     input, weight, bias, _, mask, _, _, _, training, _, eps, relu = arguments
     _, saved, bits = outputs
-    ctx.options = (training, relu, eps, None if bits is None else kernels.memory_order(input.stride()))
+    ctx.options = (training, relu, eps, None if bits is None else memory_order(input.stride()))
     return input, weight, bias, mask, saved, bits
 
 

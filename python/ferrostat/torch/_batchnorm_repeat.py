@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from ferrostat import _abi
-from ferrostat.torch import _batchnorm_kernels as kernels
 from ferrostat.torch import _batchnorm_ops as ops
-from ferrostat.torch._batchnorm_kernels import MaybeTensor, Planned
+from ferrostat.torch import _batchnorm_plan as plans
+from ferrostat.torch._batchnorm_plan import MaybeTensor, Planned
 from ferrostat.torch._library import PLANS, Plan, Shape
 from ferrostat.torch._operator import autograd_function, is_intercepted, is_plain
 
@@ -109,7 +109,7 @@ def repeat(
     if counter is not None:
         tensors += (counter,)
     checked = _checked(
-        _family(input.shape), len(tensors), grad_enabled, kernels.sm_cap, training, momentum, eps, relu
+        _family(input.shape), len(tensors), grad_enabled, plans.sm_cap, training, momentum, eps, relu
     )
     planned = checked.find(tensors)
     if planned is None:
@@ -134,9 +134,9 @@ def remember(
     tensors: Any = (input, weight, bias, mean, variance, *(() if counter is None else (counter,)))
     if is_intercepted() or type(input) is not Tensor or not all(map(is_plain, tensors)):
         return
-    checked = _checked(_family(input.shape), len(tensors), torch.is_grad_enabled(), kernels.sm_cap, *options)
+    checked = _checked(_family(input.shape), len(tensors), torch.is_grad_enabled(), plans.sm_cap, *options)
     if checked.find(tensors) is None:
-        planned = kernels.plan_forward(input, weight, bias, None, None, mean, variance, counter, *options)
+        planned = plans.plan_forward(input, weight, bias, None, None, mean, variance, counter, *options)
         checked.add(tensors, planned)
 
 
@@ -170,7 +170,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[MaybeTensor, ...]:
     # The fourth is False, and so also stands for the residual.
     needs = ctx.needs_input_grad
     tensors = (input, gradient, weight, bias, saved)
-    checked = _checked(ctx.plan, kernels.sm_cap)
+    checked = _checked(ctx.plan, plans.sm_cap)
     planned = checked.find(tensors)
     shape = input.shape
     if planned is None or shape[0] != ctx.rows:
@@ -179,7 +179,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[MaybeTensor, ...]:
             input, gradient, weight, bias, None, saved, None, None, training, relu, [*needs, False]
         )
         if all(map(is_plain, tensors)) and saved.is_contiguous():
-            checked.add(tensors, kernels.plan_backward(input, gradient, weight, bias, None, training, relu))
+            checked.add(tensors, plans.plan_backward(input, gradient, weight, bias, None, training, relu))
         return grad_input, grad_weight, grad_bias, None
     plan, result = _for_shape(planned, shape)
     desc, empty = plan.descriptor(), plan.allocator()

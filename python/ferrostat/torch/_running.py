@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ferrostat.torch._batchnorm_kernels import MaybeTensor
+from ferrostat.torch._batchnorm_plan import MaybeTensor
 
 _torch: Any = torch
 

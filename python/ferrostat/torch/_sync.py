@@ -7,7 +7,7 @@ from torch import Tensor, distributed
 
 from ferrostat.torch import _batchnorm_ops as ops
 from ferrostat.torch._batchnorm import fused_operands, is_relu
-from ferrostat.torch._batchnorm_kernels import MaybeTensor, memory_order
+from ferrostat.torch._batchnorm_plan import MaybeTensor, memory_order
 
 # PyTorch is retiring the second name.
 _ALL_GATHER = "all_gather_single" if hasattr(distributed, "all_gather_single") else "all_gather_into_tensor"
