@@ -113,6 +113,15 @@ struct Coefficients {
   }
 };
 
+// The coefficients of a slice's channels, in shared memory. Neighbouring threads read channels that lie a
+// packet apart, so a gap after every 32 spreads them over the banks.
+template <class Real, int CHANNELS>
+struct CoefficientTable {
+  Coefficients<Real> entries[CHANNELS + CHANNELS / 32];
+
+  DEVICE Coefficients<Real>& operator[](u32 c) { return entries[c + c / 32]; }
+};
+
 // Writes whatever a channel's forward sums lead to.
 DEVICE void conclude_forward(const NormParams& p, u32 c, const Inputs& in, const Moments& m,
                              const Statistics& s) {

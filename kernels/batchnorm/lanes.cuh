@@ -12,6 +12,7 @@ struct Lanes {
   using Real = RealOf<T>;
   using Value = Packet<T, LANES>;
   using Channel = Coefficients<Real>;
+  using Table = CoefficientTable<Real, NORM_THREADS * LANES / 2>;
 
   // All that is read for one packet.
   struct Item {
@@ -25,7 +26,7 @@ struct Lanes {
       struct {
         Real shift[NORM_THREADS * LANES], sum[NORM_THREADS * LANES], squares[NORM_THREADS * LANES];
       };
-      Channel channels[NORM_THREADS * LANES / 2];
+      Table channels;
     };
     u32 counts[NORM_THREADS * (IS_RAGGED ? LANES : 1)];
   };
@@ -72,7 +73,7 @@ struct Lanes {
   }
 
   // Takes each lane's coefficients from those of the slice's channels.
-  DEVICE void adopt(const NormParams& p, const Share& share, const Channel* channels) {
+  DEVICE void adopt(const NormParams& p, const Share& share, Table& channels) {
 #pragma unroll
     for (int i = 0; i < LANES; i++) k[i] = channels[At::channel_of(p, share.slice, i)];
   }

@@ -85,7 +85,7 @@ struct Pass {
   }
 
   DEVICE void apply(const NormParams& p) {
-    __shared__ typename State::Channel channels[NORM_THREADS * At::LANES / 2];
+    __shared__ typename State::Table channels;
     follow_previous_launch();
     for_each_share(p, [&](const Share& share, bool has_work) {
       // The first loads hide the wait for the coefficients.
