@@ -5,30 +5,52 @@
 
 DEVICE u32 real_size(u32 type) { return type == REAL_F64 ? 8 : type == REAL_F32 ? 4 : 2; }
 
-// Without branches, so that several loads can be in flight.
-DEVICE double load_real(u64 array, u32 type, u32 i, double absent = 0) {
-  const u32 size = array ? real_size(type) : 0;
-  u64 wide = bit_cast<u64>(absent);
-  u32 narrow = 0;
-  asm volatile(
-      "{.reg .pred p, q, r; setp.eq.u32 p, %3, 2; setp.eq.u32 q, %3, 4; setp.eq.u32 r, %3, 8;"
-      "@p ld.global.u16 %1, [%2]; @q ld.global.u32 %1, [%2]; @r ld.global.u64 %0, [%2];}"
-      : "+l"(wide), "+r"(narrow)
-      : "l"(array + u64{i} * size), "r"(size));
-  const float single = type == REAL_F16 ? __half2float(__ushort_as_half(narrow))
-                                        : __uint_as_float(narrow << (size == 2 ? 16 : 0));
-  return size % 8 ? single : bit_cast<double>(wide);
-}
+// A channel's entries in two arrays of one type, as they are stored. Converting them waits for the loads, so
+// it is a step of its own.
+struct StoredPair {
+  u32 low[2] = {}, high[2] = {};
+
+  DEVICE StoredPair() {}
+  DEVICE StoredPair(u64 first, u64 second, u32 type, u32 c) {
+    const u64 arrays[2] = {first, second};
+    const u32 size = real_size(type);
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      asm volatile(
+          "{.reg .pred p, q, r; setp.eq.u32 p, %3, 2; setp.gt.u32 q, %3, 2; setp.eq.u32 r, %3, 8;"
+          "@q ld.global.u32 %0, [%2]; @r ld.global.u32 %1, [%2+4]; @p ld.global.u16 %1, [%2];}"
+          : "+r"(low[i]), "+r"(high[i])
+          : "l"(arrays[i] + u64{c} * size), "r"(arrays[i] ? size : 0));
+    }
+  }
+
+  DEVICE double value(u32 type, int i) const {
+    const float single =
+        type == REAL_F16 ? __half2float(__ushort_as_half(high[i])) : __uint_as_float(high[i] << 16 | low[i]);
+    return type == REAL_F64 ? __hiloint2double(high[i], low[i]) : single;
+  }
+};
+
+struct StoredInputs {
+  StoredPair parameters, running;
+
+  DEVICE StoredInputs() {}
+  DEVICE StoredInputs(const NormParams& p, u32 c, bool with_running)
+      : parameters(p.weight, p.bias, p.parameter_type, c),
+        running(with_running ? StoredPair(p.running_mean, p.running_var, p.running_type, c) : StoredPair()) {}
+};
 
 // A channel's parameters and running buffers.
 struct Inputs {
   double weight, bias, running_mean, running_var;
 
+  DEVICE Inputs(const NormParams& p, const StoredInputs& stored)
+      : weight(p.weight ? stored.parameters.value(p.parameter_type, 0) : 1),
+        bias(stored.parameters.value(p.parameter_type, 1)),
+        running_mean(stored.running.value(p.running_type, 0)),
+        running_var(stored.running.value(p.running_type, 1)) {}
   DEVICE Inputs(const NormParams& p, u32 c, bool with_running)
-      : weight(load_real(p.weight, p.parameter_type, c, 1)),
-        bias(load_real(p.bias, p.parameter_type, c)),
-        running_mean(with_running ? load_real(p.running_mean, p.running_type, c) : 0),
-        running_var(with_running ? load_real(p.running_var, p.running_type, c) : 0) {}
+      : Inputs(p, StoredInputs(p, c, with_running)) {}
 };
 
 DEVICE void store_real(u64 array, u32 type, u32 i, double value) {

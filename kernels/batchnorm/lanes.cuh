@@ -4,8 +4,9 @@
 #include "batchnorm/channel.cuh"
 #include "batchnorm/tile.cuh"
 
-// A thread's state for one slice. With FUSED false, ReLU and the residual are compiled out.
-template <class T, class At, bool BACKWARD, bool FUSED>
+// A thread's state for one slice. With FUSED false, ReLU and the residual are compiled out, unless
+// FORWARD_RELU keeps a ReLU that saves no bits.
+template <class T, class At, bool BACKWARD, bool FUSED, bool FORWARD_RELU = FUSED>
 struct Lanes {
   static constexpr int LANES = At::LANES;
   static constexpr bool IS_RAGGED = At::IS_RAGGED, HAS_TAIL = LANES > 1 && !IS_RAGGED;
@@ -213,7 +214,7 @@ struct Lanes {
 #pragma unroll
         for (int i = 0; i < LANES; i++) result[i] += item.second[i];
       }
-      if (FUSED && p.relu) {
+      if (FORWARD_RELU && p.relu) {
         u32 bits = 0;
 #pragma unroll
         for (int i = 0; i < LANES; i++) {
@@ -223,7 +224,7 @@ struct Lanes {
             bits |= 1 << i;
           }
         }
-        if (p.relu_bits) at.store_bits(p, bits & item.valid);
+        if (FUSED && p.relu_bits) at.store_bits(p, bits & item.valid);
       }
     }
 #pragma unroll

@@ -7,7 +7,10 @@
 template <class T, template <class> class Place, bool BACKWARD, bool FUSED = true, int ITEMS = PASS_PACKETS>
 struct Pass {
   using At = Place<T>;
-  using State = Lanes<T, At, BACKWARD, FUSED>;
+  using State = Lanes<T, At, BACKWARD, FUSED, FUSED || !BACKWARD>;
+  // Whether a channel's inputs are asked for before the packets, so that its coefficients are ready when
+  // those arrive. The dense backward kernels are faster without.
+  static constexpr bool INPUTS_FIRST = !(BACKWARD && State::HAS_TAIL);
 
   At at[ITEMS];
   typename State::Item items[ITEMS];
@@ -67,8 +70,8 @@ struct Pass {
     });
   }
 
-  static DEVICE typename State::Channel coefficients(const NormParams& p, u32 channel, bool saves) {
-    const Inputs in(p, channel, !BACKWARD);
+  static DEVICE typename State::Channel coefficients(const NormParams& p, u32 channel, const Inputs& in,
+                                                     bool saves) {
     if (BACKWARD) {
       Moments total{};
       for (u32 rank = 0; rank < p.ranks; rank++) {
@@ -88,11 +91,14 @@ struct Pass {
     __shared__ typename State::Table channels;
     follow_previous_launch();
     for_each_share(p, [&](const Share& share, bool has_work) {
-      // The first loads hide the wait for the coefficients.
+      StoredInputs stored;
+      if (INPUTS_FIRST && threadIdx.x < share.channels)
+        stored = {p, share.unfolded(p, threadIdx.x).remainder, !BACKWARD};
       load(p, share, 0, has_work, true);
       for (u32 c = threadIdx.x; c < share.channels; c += NORM_THREADS) {
         const auto [fold, channel] = share.unfolded(p, c);
-        channels[c] = coefficients(p, channel, share.part == 0 && fold == 0);
+        if (!INPUTS_FIRST || c != threadIdx.x) stored = {p, channel, !BACKWARD};
+        channels[c] = coefficients(p, channel, Inputs(p, stored), share.part == 0 && fold == 0);
       }
       __syncthreads();
       State state;

@@ -90,6 +90,15 @@ class TestEachClass:
             case.but(**options).run(backend)
 
 
+@pytest.mark.parametrize("dtype", data.FLOATS)
+@pytest.mark.parametrize("channels", [384, 640, 1000, 1001])
+def test_passes_that_slice_wide_rows_differently(backend, channels, dtype):
+    case = BatchNorm((267, channels), dtype=dtype)
+    for options in [{}, {"relu": True}, {"relu": True, "bits": True}, {"relu": True, "residual": "dense"}]:
+        case.but(training=False, **options).run(backend)
+        case.but(cuts=(100,), **options).run(backend)
+
+
 @pytest.mark.parametrize("max_sms", [1, 2, 31, 100, 10_000])
 @pytest.mark.parametrize("shape", [(20, 101, 256), (20, 2, 24, 784)], ids=str)
 def test_max_sms(backend, shape, max_sms):

@@ -52,6 +52,7 @@ SELECTIONS = [
 BATCHNORMS = [
     BatchNorm((300, 64)),
     BatchNorm((300, 64), relu=True, residual="dense"),
+    BatchNorm((37, 640), training=False, relu=True),
     BatchNorm((3000, 8), cuts=(1000,)),
     BatchNorm((300, 64), layout="offset", relu=True, bits=True),
     BatchNorm((300, 63), layout="padded"),

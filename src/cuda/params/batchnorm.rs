@@ -9,7 +9,7 @@ pub const REGISTER_GROUPS_WIDE: u32 = 5;
 pub const REGISTER_GROUPS_NARROW: u32 = 4;
 /// Packets that a thread of the two-pass kernels loads before it uses the first.
 pub const PASS_PACKETS: u32 = 4;
-/// A forward pass without fusions has registers for more.
+/// A forward pass with no fusion but ReLU has registers for more.
 pub const PLAIN_PACKETS: u32 = 8;
 /// Packets of one element need more in flight.
 pub const SCALAR_PACKETS: u32 = 16;

@@ -131,7 +131,8 @@ pub fn plan(problem: &BatchNorm, gpu: &Gpu, arena: &mut Arena) -> Vec<Launch> {
     let mut planner = Planner { problem, gpu, workspace, backward, p, launches: Vec::new() };
     let dense = Dense::packets(problem);
     if dense.as_ref().and_then(|dense| planner.resident(dense)).is_none() {
-        planner.passes(dense.and_then(|dense| dense.for_passes(slots)));
+        planner
+            .passes(dense.and_then(|dense| dense.for_passes(slots).zip(dense.for_writing(slots, backward))));
     }
     if p.cumulative != 0 && problem.training {
         planner.p = NormParams { channels: 0, advances: 1, ..p };
@@ -189,7 +190,8 @@ impl Planner<'_> {
         Some(())
     }
 
-    fn passes(&mut self, dense: Option<Tiling>) {
+    /// `dense` has a tiling for each pass.
+    fn passes(&mut self, dense: Option<(Tiling, Tiling)>) {
         let Self { problem, p, .. } = *self;
         let sums = match problem.stage {
             Stage::Forward => problem.training,
@@ -204,7 +206,7 @@ impl Planner<'_> {
             }
             return;
         }
-        let (tiling, access) = if let Some(tiling) = dense {
+        let (tiling, access) = if let Some((tiling, _)) = dense {
             (tiling, Access::Packets)
         } else if let Some((tiling, ragged)) = tiling::ragged(problem) {
             self.p.ragged = ragged;
@@ -240,8 +242,12 @@ impl Planner<'_> {
         if p.output == 0 && p.grad_residual == 0 {
             return;
         }
-        let fused = problem.relu
-            || if self.backward { p.grad_residual != 0 || !problem.training } else { p.second != 0 };
+        let fused = if self.backward {
+            problem.relu || p.grad_residual != 0 || !problem.training
+        } else {
+            p.second != 0 || p.relu_bits != 0
+        };
+        let tiling = dense.map_or(tiling, |(_, writing)| writing);
         let plain = dense.is_some() && !fused;
 
         // Short blocks keep DRAM's reads and writes close together.
@@ -254,7 +260,7 @@ impl Planner<'_> {
             _ => 4,
         };
         let parts = tiling.all_groups(items).div_ceil(each);
-        self.p.tiling = tiling.split(parts.min(super::MAX_BLOCKS / slices), items);
+        self.p.tiling = tiling.split(parts.min(super::MAX_BLOCKS / u64::from(tiling.slices)), items);
         self.push_pass(true, access, plain);
         let wrote_bits = dense.is_some() || (access == Access::Ragged && self.p.ragged.shares_packets == 0);
         if !wrote_bits && !self.backward && p.relu_bits != 0 {

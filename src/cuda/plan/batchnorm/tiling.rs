@@ -193,9 +193,22 @@ impl<'a> Dense<'a> {
             .or_else(|| self.sliced(u64::MAX, 1))
     }
 
-    /// It folds rows only if each fold can have one of a channel's `slots`.
     pub fn for_passes(&self, slots: u64) -> Option<Tiling> {
-        let width = if self.lanes == 1 { THREADS / 2 } else { PASS_WIDTH };
+        self.folded(if self.lanes == 1 { THREADS / 2 } else { PASS_WIDTH }, slots)
+    }
+
+    /// Each of the writing pass's short blocks works out its slice's coefficients, so its slices are narrower:
+    /// a channel for each thread at most, and two cache lines where rows divide into those.
+    pub fn for_writing(&self, slots: u64, backward: bool) -> Option<Tiling> {
+        const TWO_LINES: u64 = 16;
+        let divides = self.inner == 1 && self.problem.channels.is_multiple_of(TWO_LINES * self.lanes);
+        // Backward, 16-bit types have too few blocks on an SM for that.
+        let narrow = divides && !(backward && self.lanes == 8);
+        self.folded(if narrow { TWO_LINES } else { PASS_WIDTH.min(THREADS * self.inner / self.lanes) }, slots)
+    }
+
+    /// It folds rows only if each fold can have one of a channel's `slots`.
+    fn folded(&self, width: u64, slots: u64) -> Option<Tiling> {
         let (channels, outer) = (self.problem.channels, self.problem.outer());
         let folds = self.step / gcd(channels, self.step);
         let may_fold = folds <= slots.min(outer) && channels * folds < 1 << 31;
