@@ -5,39 +5,39 @@
 
 DEVICE u32 real_size(u32 type) { return type == REAL_F64 ? 8 : type == REAL_F32 ? 4 : 2; }
 
-// A channel's entries in two arrays of one type, as they are stored. Converting them waits for the loads, so
-// it is a step of its own.
-struct StoredPair {
-  u32 low[2] = {}, high[2] = {};
+// An entry of an optional array, as it is stored. Converting it waits for the load, so that is a step of its
+// own.
+struct StoredReal {
+  // Each load has a register to itself. Otherwise even one that is skipped waits for those before it.
+  u32 half = 0, low = 0, high = 0;
 
-  DEVICE StoredPair() {}
-  DEVICE StoredPair(u64 first, u64 second, u32 type, u32 c) {
-    const u64 arrays[2] = {first, second};
-    const u32 size = real_size(type);
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-      asm volatile(
-          "{.reg .pred p, q, r; setp.eq.u32 p, %3, 2; setp.gt.u32 q, %3, 2; setp.eq.u32 r, %3, 8;"
-          "@q ld.global.u32 %0, [%2]; @r ld.global.u32 %1, [%2+4]; @p ld.global.u16 %1, [%2];}"
-          : "+r"(low[i]), "+r"(high[i])
-          : "l"(arrays[i] + u64{c} * size), "r"(arrays[i] ? size : 0));
-    }
+  DEVICE StoredReal() {}
+  DEVICE StoredReal(u64 array, u32 type, u32 i) {
+    const u32 size = array ? real_size(type) : 0;
+    asm volatile(
+        "{.reg .pred p, q, r; setp.eq.u32 p, %4, 2; setp.gt.u32 q, %4, 2; setp.eq.u32 r, %4, 8;"
+        "@p ld.global.u16 %0, [%3]; @q ld.global.u32 %1, [%3]; @r ld.global.u32 %2, [%3+4];}"
+        : "+r"(half), "+r"(low), "+r"(high)
+        : "l"(array + u64{i} * size), "r"(size));
   }
 
-  DEVICE double value(u32 type, int i) const {
+  DEVICE double value(u32 type) const {
     const float single =
-        type == REAL_F16 ? __half2float(__ushort_as_half(high[i])) : __uint_as_float(high[i] << 16 | low[i]);
-    return type == REAL_F64 ? __hiloint2double(high[i], low[i]) : single;
+        type == REAL_F16 ? __half2float(__ushort_as_half(half)) : __uint_as_float(half << 16 | low);
+    return type == REAL_F64 ? __hiloint2double(high, low) : single;
   }
 };
 
 struct StoredInputs {
-  StoredPair parameters, running;
+  StoredReal weight, bias, running_mean, running_var;
 
   DEVICE StoredInputs() {}
   DEVICE StoredInputs(const NormParams& p, u32 c, bool with_running)
-      : parameters(p.weight, p.bias, p.parameter_type, c),
-        running(with_running ? StoredPair(p.running_mean, p.running_var, p.running_type, c) : StoredPair()) {}
+      : weight(p.weight, p.parameter_type, c), bias(p.bias, p.parameter_type, c) {
+    if (!with_running) return;
+    running_mean = {p.running_mean, p.running_type, c};
+    running_var = {p.running_var, p.running_type, c};
+  }
 };
 
 // A channel's parameters and running buffers.
@@ -45,10 +45,10 @@ struct Inputs {
   double weight, bias, running_mean, running_var;
 
   DEVICE Inputs(const NormParams& p, const StoredInputs& stored)
-      : weight(p.weight ? stored.parameters.value(p.parameter_type, 0) : 1),
-        bias(stored.parameters.value(p.parameter_type, 1)),
-        running_mean(stored.running.value(p.running_type, 0)),
-        running_var(stored.running.value(p.running_type, 1)) {}
+      : weight(p.weight ? stored.weight.value(p.parameter_type) : 1),
+        bias(stored.bias.value(p.parameter_type)),
+        running_mean(stored.running_mean.value(p.running_type)),
+        running_var(stored.running_var.value(p.running_type)) {}
   DEVICE Inputs(const NormParams& p, u32 c, bool with_running)
       : Inputs(p, StoredInputs(p, c, with_running)) {}
 };
