@@ -99,14 +99,28 @@ DEVICE u32 pop_top_bit(Mask& mask) {
 DEVICE u32 count_bits(u32 mask) { return __popc(mask); }
 DEVICE u32 count_bits(u64 mask) { return __popcll(mask); }
 
+DEVICE u32 atomic_add(u32* to, u32 x) { return atomicAdd(to, x); }
 DEVICE u64 atomic_add(u64* to, u64 x) { return atomicAdd(reinterpret_cast<unsigned long long*>(to), x); }
-DEVICE void atomic_max(u32* to, u32 x) { atomicMax(to, x); }
-DEVICE void atomic_max(u64* to, u64 x) { atomicMax(reinterpret_cast<unsigned long long*>(to), x); }
+DEVICE u32 atomic_max(u32* to, u32 x) { return atomicMax(to, x); }
+DEVICE u64 atomic_max(u64* to, u64 x) { return atomicMax(reinterpret_cast<unsigned long long*>(to), x); }
 
 // Reads what other threads may be changing, or have changed behind this SM's cache.
 template <class T>
 DEVICE T peek(const T& word) {
   return *static_cast<const volatile T*>(&word);
+}
+
+// A barrier for some blocks of a cooperative launch. Each adds one to a counter, and waits until it is `due`.
+DEVICE void meet_blocks(u64 counter, u32 due) {
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+    u32 arrivals;
+    do {
+      asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(arrivals) : "l"(counter) : "memory");
+    } while (arrivals < due);
+  }
+  __syncthreads();
 }
 
 // Every kernel that may be launched early, or precede one that is, starts with this. It waits until the

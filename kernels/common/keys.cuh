@@ -161,7 +161,7 @@ struct Keys {
   // Whether values can be compared with the ends of a range that starts at `low` by the sign of a difference.
   // That spares making their keys, and uses the floating-point units, which are idle otherwise.
   static DEVICE bool compares_as_float(const Order& order, Key low) {
-    return WIDTH < 64 && is_float(order) && !order.by_magnitude && low <= infinity(order);
+    return is_float(order) && !order.by_magnitude && low <= infinity(order);
   }
 
   // The ends for that. One that is no value's key comes out as NaN, and the low end's zero must be -0.
@@ -169,14 +169,27 @@ struct Keys {
     return low == LAST / 2 + 1 ? low : bits(order, low);
   }
 
-  // Shifts into the masks whether a float32 is below `low`, and above `high`. A NaN is neither.
-  static DEVICE void compare_float(u32 x, u32 low, u32 high, u32& below, u32& above) {
-    below = __funnelshift_l(__float_as_uint(__fsub_rn(__uint_as_float(x), __uint_as_float(low))), below, 1);
-    above = __funnelshift_l(__float_as_uint(__fsub_rn(__uint_as_float(high), __uint_as_float(x))), above, 1);
+  // Marks at `bit` whether a float32 or float64 is below `low`, and above `high`. A NaN is neither. The masks
+  // start empty, and the bits must count down to 0.
+  static DEVICE void compare_float(Key x, Key low, Key high, int bit, u32& below, u32& above) {
+    if constexpr (WIDTH == 64) {
+      // A difference might keep a NaN's sign.
+      const auto mark_less = [&](u32& mask, u64 a, u64 b) {
+        asm("{.reg .pred p; setp.lt.f64 p, %1, %2; @p or.b32 %0, %0, %3;}"
+            : "+r"(mask)
+            : "d"(bit_cast<double>(a)), "d"(bit_cast<double>(b)), "r"(1 << bit));
+      };
+      mark_less(below, x, low), mark_less(above, high, x);
+    } else {
+      below = __funnelshift_l(__float_as_uint(__fsub_rn(__uint_as_float(x), __uint_as_float(low))), below, 1);
+      above =
+          __funnelshift_l(__float_as_uint(__fsub_rn(__uint_as_float(high), __uint_as_float(x))), above, 1);
+    }
   }
 
   // The key of +infinity in ascending order.
   static DEVICE Key infinity(const Order& order) {
+    if constexpr (WIDTH == 64) return u64{0xfff} << 52;
     return WIDTH == 32 ? 0xff800000 : order.kind == KIND_F16 ? 0xfc00 : 0xff80;
   }
 

@@ -27,6 +27,8 @@ class Bracket {
   static constexpr u32 LOG_BINS = TARGETS == 1 ? LOG_BINS_FOR_ONE : LOG_BINS_FOR_EACH, BINS = 1 << LOG_BINS;
   // A block gathers this many keys in its bins, to spare each a trip to the team's counter.
   static constexpr u32 BATCH = BINS * 4 / sizeof(Bits);
+  static constexpr u32 QUEUE_LENGTH = TARGETS == 1 ? 128 : 192;
+  static_assert(MOST_SURVIVORS <= QUEUE_LENGTH);
 
   using Search = RankSearch<Bits, LOG_BINS>;
 
@@ -61,6 +63,14 @@ class Bracket {
   DEVICE Search& search(u32 t) const { return shared.progress.searches[t]; }
   DEVICE Bits* gathered(u32 t) const {
     return global<Bits>(p.gathered) + u64{team.number} * p.gather_pitch + t * p.gather_capacity;
+  }
+
+  // Calls visit(t) for each target in a mask, which is not empty.
+  template <class Visit>
+  static DEVICE void for_each_of(u32 some, Visit visit) {
+#pragma unroll 1
+    do visit(TARGETS == 1 ? 0 : pop_bit(some));
+    while (TARGETS > 1 && some);
   }
 
   DEVICE Course<Bits> course() const { return {row, first_tile, tile_step}; }
@@ -107,12 +117,12 @@ class Bracket {
     load_sample(attempt);
     // DRAM would be idle while the pivots are found.
     course().prefetch(p.tiles_ahead);
-    find_pivots<Bits>(p, attempt, row.n, targets, [&](u32 t, bool is_high, Key key) {
+    const auto frequent = find_pivots<Bits>(p, attempt, row.n, targets, [&](u32 t, bool is_high, Key key) {
       (is_high ? search(t).pivots.high : search(t).pivots.low) = key;
       (is_high ? search(t).range.high : search(t).range.low) = key;
     });
     __syncthreads();
-    first_sweep({p.survivors, number}, attempt);
+    first_sweep({p.survivors, number}, attempt, frequent);
   }
 
   // A list is read in whole packets. L2 would have to read the rest of a sector that is written in part.
@@ -147,13 +157,15 @@ class Bracket {
     __syncthreads();
   }
 
-  DEVICE void first_sweep(const Survivors<Bits>& survivors, u32 attempt) const {
+  DEVICE void first_sweep(const Survivors<Bits>& survivors, u32 attempt, Frequent<Key> frequent) const {
     const Order& order = p.input.order;
     Range<Key> pivots[TARGETS] = {};
     u32 shifts[TARGETS] = {}, below[TARGETS] = {}, nans = 0, length = 0, same = 0;
 #pragma unroll
     for (int t = 0; t < TARGETS; t++) {
       if (t < targets) pivots[t] = search(t).pivots, shifts[t] = search(t).shift();
+      // Inside another bracket, its values must be listed.
+      if (pivots[t].low < frequent.key && frequent.key < pivots[t].high) frequent.exists = false;
     }
     Bits* const list = global<Bits>(p.lists) + list_start;
     u32* const positions = reinterpret_cast<u32*>(p.positions) + list_start;
@@ -163,7 +175,7 @@ class Bracket {
       for (int t = 0; t < TARGETS; t++) {
         if (t >= targets) break;
         Mask under, over;
-        tile.classify(order, pivots[t], under, over);
+        tile.classify(p, pivots[t], under, over);
         below[t] += count_bits(under & exists);
         picked |= exists & ~(under | over);
         if (keeps_survivors) {
@@ -172,12 +184,12 @@ class Bracket {
                          shared.queues[warp_id()]);
         }
       }
-      // A bracket of one key may hold most of the row. Its values are counted at once, if no index is at
-      // stake.
-      if (TARGETS == 1 && pivots[0].low == pivots[0].high && !tile.has_nan(order) &&
-          (!p.targets.indices || (position > 0 && ~peek(search(0).tie_indices[0]) < index_at(position)))) {
-        same += count_bits(picked);
-        picked = 0;
+      // A frequent pivot's values are counted at once, if no index is at stake.
+      if (frequent.exists && (TARGETS > 1 || !p.targets.indices ||
+                              (position > 0 && ~peek(search(0).tie_indices[frequent.key != pivots[0].low]) <
+                                                   index_at(position)))) {
+        const Mask equal = picked & tile.equal_to(order, frequent.key);
+        same += count_bits(equal), picked ^= equal;
       }
       return picked;
     };
@@ -187,8 +199,9 @@ class Bracket {
       nans += live && key == K::LAST;
 #pragma unroll
       for (int t = 0; t < TARGETS; t++) {
+        if (t >= targets) break;
         const Key offset = key - pivots[t].low;
-        const bool inside = live && t < targets && offset <= pivots[t].high - pivots[t].low;
+        const bool inside = live && offset <= pivots[t].high - pivots[t].low;
         const bool is_tie = inside && (offset == 0 || key == pivots[t].high);
         atomicAdd(inside ? shared.bins[t] + u32(offset >> shifts[t]) : &shared.outside, 1);
         keep |= inside && !is_tie;
@@ -217,15 +230,17 @@ class Bracket {
     if (K::is_float(order)) add(shared.board.nans(attempt), nans);
     if (length <= p.list_capacity) pad_list(length);
     same = warp_sum(same);
-    if (lane_id() == 0) {
-      if (same) atomicAdd(&search(0).ties[0], same), atomicAdd(&shared.bins[0][0], same);
-      shared.progress.list_lengths[warp_id()] = length;
+    if (const u32 t = lane_id(); same && t < targets && search(t).goal().is_tie(frequent.key)) {
+      const Key offset = frequent.key - search(t).pivots.low;
+      atomicAdd(&search(t).ties[offset != 0], same),
+          atomicAdd(&shared.bins[t][offset >> search(t).shift()], same);
     }
+    if (lane_id() == 0) shared.progress.list_lengths[warp_id()] = length;
   }
 
-  // Calls visit(key, slot) for the keys of this warp's list that are within `range`.
+  // Calls visit(key, slot) for the keys of this warp's list that are within some targets' ranges.
   template <class Visit>
-  DEVICE void scan_list(u32 length, Range<Key> range, Visit visit) const {
+  DEVICE void scan_list(u32 length, u32 some, Visit visit) const {
     constexpr u32 BATCH = K::LANES < 4 ? 8 : 32 / K::LANES;
     const Bits* const list = global<Bits>(p.lists) + list_start;
     const u32 packets = ceil_div(length, K::LANES);
@@ -235,8 +250,12 @@ class Bracket {
 #pragma unroll
       for (u32 i = 0; i < BATCH; i++)
         keys[i] = reinterpret_cast<const uint4*>(list)[lesser(first + i * 32, packets - 1)];
+      for_each_of(some, [&](u32 t) {
+        const Range<Key> range = search(t).range;
 #pragma unroll
-      for (u32 i = 0; i < BATCH; i++) K::mark(mask, i * K::LANES, keys[i], range.low, range.high - range.low);
+        for (u32 i = 0; i < BATCH; i++)
+          K::mark(mask, i * K::LANES, keys[i], range.low, range.high - range.low);
+      });
       while (mask) {
         const u32 bit = pop_top_bit(mask), slot = (first + bit / K::LANES * 32) * K::LANES + bit % K::LANES;
         if (slot < length) visit(list[slot], slot);
@@ -244,62 +263,77 @@ class Bracket {
     }
   }
 
-  DEVICE void later_sweep(u32 t) const {
-    const Search& s = search(t);
+  // Does the tasks of some targets in one pass. All but the last count or gather.
+  DEVICE void later_sweep(u32 some, u32 last) const {
     const Order& order = p.input.order;
-    const Range<Key> range = s.range, pivots = s.pivots;
-    const Task task = s.task;
-    const u32 shift = s.shift(), length = shared.progress.list_lengths[warp_id()];
-    const bool from_list = !s.missed && length <= p.list_capacity && (task != LOCATE || p.positions);
-    Bits* const batch = reinterpret_cast<Bits*>(shared.bins[t]);
+    // A lone target's stays in registers.
+    const auto first_goal = search(0).goal();
+    const auto goal_of = [&](u32 t) { return TARGETS == 1 ? first_goal : search(t).goal(); };
+    const Task task = goal_of(last).task;
+    const u32 length = shared.progress.list_lengths[warp_id()];
+    bool from_list = length <= p.list_capacity && (task != LOCATE || p.positions);
+    // The others have only ties.
+    u32 scanned = 0;
+    for_each_of(some, [&](u32 t) {
+      const auto goal = goal_of(t);
+      if (goal.range.low < goal.range.high || !goal.is_tie(goal.range.low))
+        scanned |= 1 << t, from_list &= !search(t).missed;
+    });
     // Maxima, of which the second and third are of inverses.
     u64 lower = 0, upper = 0, index = 0;
-    const auto visit = [&](Key key, u32 times, auto index_of) {
-      if (key - range.low > range.high - range.low) return;
-      if (task == COUNT) {
-        atomicAdd(&shared.bins[t][key - range.low >> shift], times);
-      } else if (task == GATHER) {
+    const auto visit = [&](u32 t, Key key, u32 times, bool is_tie, auto index_of) {
+      const auto goal = goal_of(t);
+      if (key - goal.range.low > goal.range.high - goal.range.low || goal.is_tie(key) != is_tie) return;
+      if (goal.task == COUNT) {
+        atomicAdd(&shared.bins[t][key - goal.range.low >> goal.shift], times);
+      } else if (goal.task == GATHER) {
+        Bits* const batch = reinterpret_cast<Bits*>(shared.bins[t]);
         for (u32 i = 0; i < times; i++) {
           const u32 slot = atomicAdd(&search(t).batched, 1);
           (slot < BATCH ? batch[slot] : gathered(t)[atomicAdd(&team.board->gathered[t], 1)]) = key;
         }
-      } else if (task == LOCATE) {
+      } else if (TARGETS == 1 && goal.task == LOCATE) {
         index = greater(index, ~index_of());
-      } else if (key <= s.split) {
+      } else if (key <= search(t).split) {
         lower = greater<u64>(lower, key);
       } else {
         upper = greater(upper, ~u64{key});
       }
     };
-    const auto is_tie = [&](Key key) { return key == pivots.low || key == pivots.high; };
-    const bool only_ties = range.low == range.high && is_tie(range.low);
-    if (from_list && !only_ties) {
-      scan_list(length, range, [&](Key key, u32 slot) {
-        if (!is_tie(key))
-          visit(key, 1, [&] {
-            const u32 position = global<const u32>(p.positions)[list_start + slot];
-            return is_sifted ? u64{position} : index_at(position);
-          });
+    const auto visit_all = [&](Key key, auto index_of) {
+      for_each_of(scanned, [&](u32 t) { visit(t, key, 1, false, index_of); });
+    };
+    if (scanned && from_list) {
+      scan_list(length, scanned, [&](Key key, u32 slot) {
+        visit_all(key, [&] {
+          const u32 position = global<const u32>(p.positions)[list_start + slot];
+          return is_sifted ? u64{position} : index_at(position);
+        });
       });
-    } else if (!only_ties) {
+    } else if (scanned) {
       const auto pick = [&](const T& tile, Mask exists, u32) {
-        Mask under, over;
-        tile.classify(order, range, under, over);
-        return exists & ~(under | over);
+        Mask picked = 0;
+        for_each_of(scanned, [&](u32 t) {
+          Mask under, over;
+          tile.classify(p, goal_of(t).range, under, over);
+          picked |= ~(under | over);
+        });
+        return exists & picked;
       };
       const auto take = [&](bool live, Bits bits, u32 position) {
-        const Key key = K::of(order, bits);
-        if (live && !is_tie(key)) visit(key, 1, [&] { return index_at(position); });
+        if (live) visit_all(K::of(order, bits), [&] { return index_at(position); });
       };
       // The search for the lowest index ends where any warp has found one.
       sweep(course(), p.stages, shared.queues[warp_id()], pick, take, [&](u32 position) {
         return task == LOCATE &&
-               __any_sync(ALL_LANES, index || ~peek(team.board->index[t]) < index_at(position));
+               __any_sync(ALL_LANES, index || ~peek(team.board->index[last]) < index_at(position));
       });
     }
-    if (threadIdx.x < 2 && s.ties[threadIdx.x]) {
-      visit(threadIdx.x ? pivots.high : pivots.low, s.ties[threadIdx.x],
-            [&] { return ~s.tie_indices[threadIdx.x]; });
+    if (const u32 t = TARGETS == 1 ? 0 : threadIdx.x / 2, end = threadIdx.x % 2;
+        threadIdx.x < 2 * TARGETS && some >> t & 1) {
+      const Search& s = search(t);
+      if (s.ties[end])
+        visit(t, end ? s.pivots.high : s.pivots.low, s.ties[end], true, [&] { return ~s.tie_indices[end]; });
     }
 
     if (task == COUNT || task == GATHER) return;
@@ -307,9 +341,20 @@ class Bracket {
       const u64 of_warp = ~warp_min(~mine);
       if (lane_id() == 0 && of_warp) atomic_max(&greatest, of_warp);
     };
-    raise(team.board->lower[t], lower);
-    raise(team.board->upper[t], upper);
-    raise(team.board->index[t], index);
+    raise(team.board->lower[last], lower);
+    raise(team.board->upper[last], upper);
+    raise(team.board->index[last], index);
+  }
+
+  DEVICE void later_sweeps() const {
+    u32 some = 0;
+#pragma unroll 1
+    for (u32 t = 0; t < targets; t++) {
+      const Task task = search(t).task;
+      if (task != DONE) some |= 1 << t;
+      if (some && (task == SPLIT || t + 1 == targets))
+        later_sweep(some, TARGETS == 1 ? 0 : bit_width(some) - 1), some = 0;
+    }
   }
 
   // Moves this block's gathered keys to the team's, and leaves the bins that held them empty.
@@ -442,10 +487,7 @@ class Bracket {
       const u32 step = shared.progress.step, attempt = shared.progress.attempt;
       if (step == attempt) begin_attempt(number, attempt);
       if (step == 0 && together && !p.shares_sample) grid.barrier_wait(std::move(arrived));
-#pragma unroll 1
-      for (u32 t = 0; t < targets && (step > attempt || is_sifted); t++) {
-        if (search(t).task != DONE) later_sweep(t);
-      }
+      if (step > attempt || is_sifted) later_sweeps();
       if (step > attempt) hand_in();
       team.publish(step, attempt, &shared.bins[0][0], targets * BINS, shared.board);
       if (stepwise) return copy_progress(true);

@@ -9,9 +9,11 @@
 template <class Bits>
 class Bundle {
   using K = Keys<Bits>;
+  using Key = typename K::Key;
 
  public:
-  static constexpr u32 BATCH = DIGIT_BATCH, EACH = 4 / sizeof(Bits), WORDS = BATCH / EACH;
+  static constexpr u32 BATCH = DIGIT_BATCH_BYTES / sizeof(Key), EACH = sizeof(Key) / sizeof(Bits),
+                       WORDS = BATCH / EACH;
 
   const DigitParams& p;
   const u32 width = p.width.value, team = blockIdx.x / p.parts, part = blockIdx.x % p.parts;
@@ -27,16 +29,17 @@ class Bundle {
 
   // Keys of this thread's row. Past its end they are LAST.
   struct Batch {
-    u32 words[WORDS];
+    Key words[WORDS];
     // Where they lie in the row: in whole packets if `pitch` is 1, and `depth` apart if it is that.
     u32 start, pitch, depth;
     // No thread's later batch has a lower position.
     u32 end;
 
     DEVICE u32 byte(u32 i, u32 which) const {
+      if constexpr (K::WIDTH == 64) return u8(words[i] >> 8 * which);
       return __byte_perm(words[i / EACH], 0, 0x4440 + i % EACH * sizeof(Bits) + which);
     }
-    DEVICE u32 key(u32 i) const {
+    DEVICE Key key(u32 i) const {
       return EACH == 4 ? byte(i, 0) : Bits(words[i / EACH] >> i % EACH * K::WIDTH);
     }
     DEVICE u32 position(u32 i) const {
@@ -50,7 +53,8 @@ class Bundle {
   DEVICE void sweep(bool backwards, Visit visit) const {
     if (!is_reader()) return;
     const u32 step = backwards ? -1 : 1;
-    u32 number = backwards ? p.batches : -1, words[BATCH] = {};
+    u32 number = backwards ? p.batches : -1;
+    Key words[BATCH] = {};
     // Each turn visits one batch while the next is on its way.
 #pragma unroll 1
     for (u32 turn = 0; turn <= p.batches; turn++, number += step) {
@@ -82,17 +86,19 @@ class Bundle {
     return {{}, start, is_packed ? 1 : p.depth, p.depth, base + BATCH * p.depth};
   }
 
-  DEVICE void load(u32 number, u32 (&words)[BATCH]) const {
+  DEVICE void load(u32 number, Key (&words)[BATCH]) const {
     const u32 start = places(number).start;
     u64 from = address + start * p.input.reduced.strides[0];
     if (number < p.packed_batches) {
+      constexpr u32 PER_PACKET = 16 / sizeof(Key);
 #pragma unroll
-      for (u32 i = 0; i < WORDS / 4; i++, from += p.depth * 16) {
+      for (u32 i = 0; i < WORDS / PER_PACKET; i++, from += p.depth * 16) {
         // A batch of bytes is too little to keep the memory busy.
         if (EACH == 4 && number + 2 < p.packed_batches) prefetch_l2(from + 2 * BATCH * p.depth);
         const uint4 packet = __ldg(global<const uint4>(from));
 #pragma unroll
-        for (u32 word = 0; word < 4; word++) words[4 * i + word] = Keys<u32>::lane(packet, word);
+        for (u32 word = 0; word < PER_PACKET; word++)
+          words[PER_PACKET * i + word] = Keys<Key>::lane(packet, word);
       }
     } else if (number < p.whole_batches) {
 #pragma unroll
@@ -106,7 +112,7 @@ class Bundle {
   }
 
   // Narrow values become keys faster several to a word.
-  DEVICE void convert(const u32 (&words)[BATCH], Batch& batch) const {
+  DEVICE void convert(const Key (&words)[BATCH], Batch& batch) const {
 #pragma unroll
     for (u32 i = 0; i < WORDS; i++) batch.words[i] = words[i];
     if (EACH > 1 && batch.pitch != 1) {

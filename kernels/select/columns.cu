@@ -80,10 +80,11 @@ DEVICE void sift(const BracketParams& p) {
           u64 next = address + first * stride;
 #pragma unroll
           for (u32 i = 0; i < LOADS; i++, next += depth * stride) keys[i] = __ldg(global<const Bits>(next));
-          if (K::WIDTH == 32 && K::compares_as_float(p.input.order, low)) {
-            const u32 low_end = K::low_end(p.input.order, low), high_end = K::bits(p.input.order, high);
+          if (K::compares_as_float(p.input.order, low) &&
+              (K::WIDTH == 64 ? p.has_fast_doubles : K::WIDTH == 32)) {
+            const Key low_end = K::low_end(p.input.order, low), high_end = K::bits(p.input.order, high);
 #pragma unroll
-            for (int i = LOADS - 1; i >= 0; i--) K::compare_float(keys[i], low_end, high_end, under, over);
+            for (int i = LOADS - 1; i >= 0; i--) K::compare_float(keys[i], low_end, high_end, i, under, over);
           } else {
             K::convert_words(p.input.order, keys);
 #pragma unroll

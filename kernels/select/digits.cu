@@ -1,9 +1,10 @@
 // Long rows without a sample. Each round counts one byte of the keys, from the top, among those that share
 // the bytes found so far. Once few do, a block keeps them in shared memory, and need not read the input
-// again.
+// again. For 64-bit keys, a round also shows which later bytes they all share, and those need no round.
 
 #include <cooperative_groups.h>
 
+#include "common/group.cuh"
 #include "common/verdict.cuh"
 #include "select/bundle.cuh"
 #include "select/targets.cuh"
@@ -11,23 +12,32 @@
 template <class Bits>
 class Digits {
   using K = Keys<Bits>;
+  using Key = typename K::Key;
   using Batch = typename Bundle<Bits>::Batch;
-  static constexpr u32 ROUNDS = sizeof(Bits), BINS = DIGIT_LINES - 1, BEYOND_RANGE = ~0u;
-  static constexpr u32 BATCH = DIGIT_BATCH, EACH = Bundle<Bits>::EACH;
+  static constexpr u32 ROUNDS = sizeof(Bits), BINS = DIGIT_LINES - 1;
+  static constexpr u32 BATCH = Bundle<Bits>::BATCH, EACH = Bundle<Bits>::EACH;
+  static constexpr Key BEYOND_RANGE = ~Key{0};
+  // A histogram of wide keys ends with the halves of their union, and of their inverses' union.
+  static constexpr bool IS_WIDE = K::WIDTH == 64;
+  static constexpr u32 HISTOGRAM_LINES = DIGIT_LINES + (IS_WIDE ? DIGIT_UNION_LINES : 0);
   // What a sweep does with the keys.
   enum Task : u32 { COUNT_ALL, COUNT, LIST, LOCATE };
   // A board has a word for each row or slot in each line. All but the first are maxima of inverses.
   enum Line : u32 { NANS, INDEX, BEYOND, LINES = BEYOND + MOST_DIGIT_TARGETS };
-  static_assert(LINES * 32 == DIGIT_BOARD_WORDS);
+  // The team's board ends with a line for its barrier.
+  static_assert(LINES * 32 * sizeof(Key) / 4 + 32 <= DIGIT_BOARD_WORDS);
 
   struct Shared {
     // For each target and row: the range's first key, the rank within it, and how many keys it holds.
-    u32 lows[MOST_DIGIT_TARGETS][32], ranks[MOST_DIGIT_TARGETS][32], insides[MOST_DIGIT_TARGETS][32];
+    Key lows[MOST_DIGIT_TARGETS][32];
+    u32 ranks[MOST_DIGIT_TARGETS][32], insides[MOST_DIGIT_TARGETS][32];
     // BEYOND_RANGE if the next rank is needed, and lies there. Otherwise in the end, how far its key is.
-    u32 gaps[MOST_DIGIT_TARGETS][32];
+    Key gaps[MOST_DIGIT_TARGETS][32];
     Position positions[MOST_DIGIT_TARGETS][32];
-    u32 of_slots[LINES][32], of_rows[LINES][32];
+    Key of_slots[LINES][32], of_rows[LINES][32];
     u32 list_lengths[32];
+    // For each target: how many low bits of its keys may still differ.
+    u32 open_bits[MOST_DIGIT_TARGETS];
   };
 
   const DigitParams& p;
@@ -37,23 +47,36 @@ class Digits {
   const bool is_alone = p.parts.value == 1;
 
   // Dynamic shared memory holds these, in this order. Each line has a word for each slot or row.
-  DEVICE u32* bins(u32 t = 0) const { return reinterpret_cast<u32*>(dynamic_shared) + t * DIGIT_LINES * 32; }
+  DEVICE u32* bins(u32 t = 0) const {
+    return reinterpret_cast<u32*>(dynamic_shared) + t * HISTOGRAM_LINES * 32;
+  }
   DEVICE u32* sums(u32 t) const { return bins(ROUNDS == 1 ? 1 : targets) + t * DIGIT_SUM_WORDS; }
-  DEVICE u32* list() const { return sums(targets) + bundle.slot; }
-  DEVICE u32* positions() const { return list() + p.list_capacity * 32; }
+  DEVICE Key* list() const { return reinterpret_cast<Key*>(sums(targets)) + bundle.slot; }
+  DEVICE u32* positions() const { return sums(targets) + p.list_capacity * 8 * sizeof(Key) + bundle.slot; }
 
   // The first round has one histogram for all targets.
   DEVICE u32 histograms(u32 round) const { return round ? targets : 1; }
-  DEVICE u32* team_board() const { return global<u32>(p.totals) + u64{bundle.team} * p.team_words; }
+  DEVICE u32* team_words() const { return global<u32>(p.totals) + u64{bundle.team} * p.team_words; }
+  DEVICE Key* team_board() const { return reinterpret_cast<Key*>(team_words()); }
+  // The later rounds take turns: one's are being filled, one's may still be being read, and one's are free.
   DEVICE u32* team_bins(u32 round) const {
-    return team_board() + DIGIT_BOARD_WORDS + (round ? 1 + (round - 1) * targets : 0) * DIGIT_LINES * width;
+    const u32 turn = IS_WIDE ? (round - 1) % DIGIT_TURNS : round - 1;
+    return team_words() + DIGIT_BOARD_WORDS + (round ? 1 + turn * targets : 0) * HISTOGRAM_LINES * width;
   }
 
-  DEVICE u32 team_word(u32 line, u32 row) const {
+  // A row's word in the first line of a histogram's totals, and the words from line to line.
+  DEVICE const u32* totals_of(u32 round, u32 t, u32 row) const {
+    return (is_alone ? bins() : team_bins(round)) + t * HISTOGRAM_LINES * pitch() + row;
+  }
+  DEVICE u32 pitch() const { return is_alone ? 32 : width; }
+
+  DEVICE Key team_word(u32 line, u32 row) const {
     return is_alone ? peek(shared.of_rows[line][row]) : peek(team_board()[line * 32 + row]);
   }
 
-  DEVICE void clear_for_team(u32* from, u32* to) const {
+  DEVICE void clear_for_team(u32 round) const {
+    u32* from = round ? team_bins(round) : team_words();
+    const u32* const to = team_bins(round) + histograms(round) * HISTOGRAM_LINES * width;
 #pragma unroll 1
     for (from += bundle.part * DIGIT_THREADS + threadIdx.x; from < to; from += p.parts.value * DIGIT_THREADS)
       *from = 0;
@@ -61,9 +84,12 @@ class Digits {
 
   DEVICE void clear_bins(u32 round) const {
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < histograms(round) * DIGIT_LINES * 8; i += DIGIT_THREADS)
+    for (u32 i = threadIdx.x; i < histograms(round) * HISTOGRAM_LINES * 8; i += DIGIT_THREADS)
       dynamic_shared[i] = uint4{};
   }
+
+  // A target whose key is found early takes no part in the later rounds.
+  DEVICE bool is_settled(u32 t, u32 row) const { return IS_WIDE && shared.insides[t][row] == 0; }
 
   // Adds one to a line of this thread's slot. Left to the compiler, the address takes one more instruction.
   DEVICE void add_one(u32 t, u32 line) const {
@@ -79,28 +105,57 @@ class Digits {
     if (!K::is_float(p.input.order)) return;
     u32 greatest = 0, nans = 0;
 #pragma unroll
-    for (u32 word : batch.words) greatest = ROUNDS == 2 ? __vmaxu2(greatest, word) : max(greatest, word);
-    if (max(u32{Bits(greatest)}, greatest >> 16) < K::LAST) return;
+    for (Key word : batch.words)
+      greatest = ROUNDS == 2 ? __vmaxu2(greatest, word) : max(greatest, u32(word >> 8 * sizeof(Key) - 32));
+    if (max(u32(Bits(greatest)), greatest >> 16) < u32(K::LAST)) return;
 #pragma unroll
     for (u32 i = 0; i < BATCH; i++) nans += batch.key(i) == K::LAST;
     // Only a batch of single values has padding.
     if (batch.position(BATCH - 1) >= u32(p.input.n))
       nans -= BATCH - ceil_div(u32(p.input.n) - batch.start, batch.depth);
-    if (nans) atomicAdd(&shared.of_slots[NANS][bundle.slot], nans);
+    if (nans) atomic_add(&shared.of_slots[NANS][bundle.slot], nans);
   }
 
   // Finds the least key that is greater than `high`, if the target needs it.
   template <int N, class Get>
-  DEVICE void look_beyond(Get key, u32 t, u32 high) const {
+  DEVICE void look_beyond(Get key, u32 t, Key high) const {
     if (shared.gaps[t][bundle.row] != BEYOND_RANGE) return;
-    u32 nearest = ~0u;
+    Key nearest = ~Key{0};
 #pragma unroll
     for (int i = 0; i < N; i++) nearest = min(nearest, key(i) + ~high);
-    if (nearest < ~high) atomicMax(&shared.of_slots[BEYOND + t][bundle.slot], ~(high + 1 + nearest));
+    if (nearest < ~high) atomic_max(&shared.of_slots[BEYOND + t][bundle.slot], ~(high + 1 + nearest));
+  }
+
+  template <int N, class Get>
+  DEVICE void count_wide(Get key, u32 shift) const {
+    const Key span = (Key{BINS} << shift) - 1;
+    u32 digits[N];
+#pragma unroll
+    for (int i = 0; i < N; i++) digits[i] = u8(key(i) >> shift);
+#pragma unroll 1
+    for (u32 t = 0; t < targets; t++) {
+      if (is_settled(t, bundle.row)) continue;
+      const Key low = shared.lows[t][bundle.row];
+      u64 ones = 0, zeros = 0;
+#pragma unroll
+      for (int i = 0; i < N; i++) {
+        const bool is_inside = (key(i) & ~span) == low;
+        add_one(t, is_inside ? digits[i] : BINS);
+        if (is_inside) ones |= key(i), zeros |= ~key(i);
+      }
+      if (ones | zeros) {
+        u32* const unions = bins(t) + DIGIT_LINES * 32 + bundle.slot;
+        atomicOr(unions, ones), atomicOr(unions + 32, ones >> 32);
+        atomicOr(unions + 64, zeros), atomicOr(unions + 96, zeros >> 32);
+      }
+      // Any round may turn out to be the last.
+      look_beyond<N>(key, t, low + span);
+    }
   }
 
   template <int N, class Get>
   DEVICE void count(Get key, u32 shift) const {
+    if constexpr (IS_WIDE) return count_wide<N>(key, shift);
     u32 tops[N];
 #pragma unroll
     for (int i = 0; i < N; i++) tops[i] = ROUNDS == 2 ? key(i) : key(i) >> shift;
@@ -116,45 +171,50 @@ class Digits {
 
   // Lists the keys within the targets' ranges, and returns whether they overflow the slot's room.
   DEVICE bool add_to_list(const Batch& batch, u32 shift) const {
-    const u32 span = (BINS << shift) - 1, prefix = K::LAST - span;
+    const Key span = (Key{BINS} << shift) - 1, prefix = K::LAST - span;
     u32 mask = 0;
 #pragma unroll 1
     for (u32 t = 0; t < targets; t++) {
-      const u32 low = shared.lows[t][bundle.row];
+      if (is_settled(t, bundle.row)) continue;
+      const Key low = shared.lows[t][bundle.row];
 #pragma unroll
       for (u32 i = 0; i < BATCH; i++) {
-        const u32 place = i % EACH * K::WIDTH;
-        // Sets bit i if (key ^ low) & prefix is 0.
-        asm("{.reg .pred p; .reg .b32 d; lop3.b32 d, %1, %2, %3, 0x28; setp.eq.u32 p, d, 0; @p or.b32 %0, "
-            "%0, %4;}"
-            : "+r"(mask)
-            : "r"(batch.words[i / EACH]), "r"(low << place), "r"(prefix << place), "r"(1u << i));
+        if constexpr (IS_WIDE) {
+          if ((batch.key(i) & prefix) == low) mask |= 1 << i;
+        } else {
+          const u32 place = i % EACH * K::WIDTH;
+          // Sets bit i if (key ^ low) & prefix is 0.
+          asm("{.reg .pred p; .reg .b32 d; lop3.b32 d, %1, %2, %3, 0x28; setp.eq.u32 p, d, 0; @p or.b32 %0, "
+              "%0, %4;}"
+              : "+r"(mask)
+              : "r"(batch.words[i / EACH]), "r"(low << place), "r"(prefix << place), "r"(1u << i));
+        }
       }
       look_beyond<BATCH>([&](int i) { return batch.key(i); }, t, low + span);
     }
     if (!mask) return false;
     const u32 entry = atomicAdd(&shared.list_lengths[bundle.slot], count_bits(mask));
     if (entry + count_bits(mask) > p.list_capacity) return true;
-    u32* to = list() + entry * 32;
+    Key* to = list() + entry * 32;
 #pragma unroll
     for (u32 i = 0; i < BATCH; i++) {
       if (mask >> i & 1) *to = batch.key(i), to += 32;
     }
-    for (to = positions() + entry * 32; mask && p.targets.indices; to += 32)
-      *to = batch.position(pop_bit(mask));
+    for (u32* place = positions() + entry * 32; mask && p.targets.indices; place += 32)
+      *place = batch.position(pop_bit(mask));
     return false;
   }
 
   // Leaves the lowest position of each row's key on the team's board.
-  DEVICE void report(u32 position) const {
-    u32& of_block = shared.of_rows[INDEX][bundle.row];
-    if (~position > peek(of_block) && ~position > atomicMax(&of_block, ~position) && !is_alone)
-      atomicMax(team_board() + INDEX * 32 + bundle.row, ~position);
+  DEVICE void report(Key position) const {
+    Key& of_block = shared.of_rows[INDEX][bundle.row];
+    if (~position > peek(of_block) && ~position > atomic_max(&of_block, ~position) && !is_alone)
+      atomic_max(team_board() + INDEX * 32 + bundle.row, ~position);
   }
 
   // Returns whether no later batch can hold a lower position.
   DEVICE bool locate(const Batch& batch) const {
-    const u32 wanted = shared.lows[0][bundle.row];
+    const Key wanted = shared.lows[0][bundle.row];
     u32 first = BATCH;
 #pragma unroll
     for (int i = BATCH - 1; i >= 0; i--) first = batch.key(i) == wanted ? i : first;
@@ -183,7 +243,7 @@ class Digits {
     if (!bundle.is_reader()) return;
 #pragma unroll 1
     for (u32 i = bundle.place_in_slot; i < shared.list_lengths[bundle.slot]; i += DIGIT_THREADS / p.slots) {
-      const u32 key = list()[i * 32];
+      const Key key = list()[i * 32];
       if (task == COUNT) {
         count<1>([&](int) { return key; }, shift);
       } else if (key == shared.lows[0][bundle.row]) {
@@ -196,25 +256,29 @@ class Digits {
   DEVICE void publish(u32 round) const {
     if (warp_id() < LINES && warp_id() != INDEX) {
       const u32 line = warp_id();
-      u32 word = shared.of_slots[line][lane_id()];
+      Key word = shared.of_slots[line][lane_id()];
       shared.of_slots[line][lane_id()] = 0;
       for (u32 distance = width; distance < 32; distance *= 2) {
-        const u32 other = __shfl_down_sync(ALL_LANES, word, distance);
+        const Key other = __shfl_down_sync(ALL_LANES, word, distance);
         if (lane_id() + distance < 32) word = line == NANS ? word + other : max(word, other);
       }
-      u32* const to = (is_alone ? shared.of_rows[line] : team_board() + line * 32) + lane_id();
+      Key* const to = (is_alone ? shared.of_rows[line] : team_board() + line * 32) + lane_id();
       // The NaNs come in one round only.
-      if (word && lane_id() < width) line == NANS ? atomicAdd(to, word) : atomicMax(to, word);
+      if (word && lane_id() < width) line == NANS ? atomic_add(to, word) : atomic_max(to, word);
     }
     if (!bundle.is_reader()) return;
-    const u32 slots = p.slots.value, lines = histograms(round) * DIGIT_LINES;
+    const u32 slots = p.slots.value, lines = histograms(round) * HISTOGRAM_LINES;
     u32* const totals = team_bins(round) + bundle.row;
+    const auto is_union = [](u32 line) { return IS_WIDE && line % HISTOGRAM_LINES >= DIGIT_LINES; };
+    const auto hand_in = [&](u32 line, u32 total) {
+      if (total)
+        is_union(line) ? atomicOr(totals + line * width, total) : atomicAdd(totals + line * width, total);
+    };
     if (slots == width) {
       if (is_alone) return;
 #pragma unroll 4
-      for (u32 line = bundle.place_in_row; line < lines; line += p.row_threads) {
-        if (const u32 total = bins()[line * 32 + bundle.row]) atomicAdd(totals + line * width, total);
-      }
+      for (u32 line = bundle.place_in_row; line < lines; line += p.row_threads)
+        hand_in(line, bins()[line * 32 + bundle.row]);
       return;
     }
 #pragma unroll 1
@@ -222,12 +286,14 @@ class Digits {
       u32 total = 0;
       // Each thread starts at its own slot, which keeps the banks apart.
 #pragma unroll 4
-      for (u32 at = bundle.slot; at < bundle.slot + slots; at += width)
-        total += bins()[line * 32 + min(at, at - slots)];
+      for (u32 at = bundle.slot; at < bundle.slot + slots; at += width) {
+        const u32 word = bins()[line * 32 + min(at, at - slots)];
+        total = is_union(line) ? total | word : total + word;
+      }
       if (is_alone) {
         bins()[line * 32 + bundle.row] = total;
-      } else if (total) {
-        atomicAdd(totals + line * width, total);
+      } else {
+        hand_in(line, total);
       }
     }
   }
@@ -241,11 +307,9 @@ class Digits {
 
   // The team's counts of eight neighbouring digits.
   DEVICE void read_eight(u32 round, u32 t, u32 eight, u32 row, u32 (&counts)[8]) const {
-    const u32 pitch = is_alone ? 32 : width;
-    const u32* const from =
-        (is_alone ? bins() : team_bins(round)) + (t * DIGIT_LINES + 8 * eight) * pitch + row;
+    const u32* const from = totals_of(round, t, row) + 8 * eight * pitch();
 #pragma unroll
-    for (u32 i = 0; i < 8; i++) counts[i] = from[i * pitch];
+    for (u32 i = 0; i < 8; i++) counts[i] = from[i * pitch()];
   }
 
   // The bin that holds a rank, or one past the last.
@@ -263,7 +327,7 @@ class Digits {
   }
 
   // Narrows a target's range to the bin of its rank.
-  DEVICE void narrow(u32 round, u32 shift, u32 t, u32 row) const {
+  DEVICE void narrow(u32 round, u32 shift, bool is_last, u32 t, u32 row) const {
     const u32 histogram = round ? t : 0, rank = shared.ranks[t][row];
     u32 eights[32], counts[8];
 #pragma unroll
@@ -277,21 +341,49 @@ class Digits {
       const Verdict fine = find(counts, wanted - coarse.before);
       const u32 digit = 8 * coarse.bin + fine.bin, within = wanted - coarse.before - fine.before;
       if (wanted > rank) {
-        shared.gaps[t][row] = digit - shared.lows[t][row] % BINS;
+        shared.gaps[t][row] = Key{digit - u8(shared.lows[t][row] >> shift)} << shift;
         return;
       }
-      shared.lows[t][row] += digit << shift;
+      shared.lows[t][row] += Key{digit} << shift;
       shared.ranks[t][row] = within;
       shared.insides[t][row] = fine.inside;
       if (shared.positions[t][row].weight == 0 || within + 1 < fine.inside) return;
       shared.gaps[t][row] = BEYOND_RANGE;
       // The last histogram may hold the next rank too.
-      if (shift) return;
+      if (!is_last) return;
     }
   }
 
-  // Acts on a round's totals. Returns whether the keys within the new ranges are few enough to list.
-  DEVICE bool decide(u32 round, u32 shift) const {
+  // Of the keys in a range, below a round's digit: the bits that any has, and those in which they differ.
+  struct LowBits {
+    Key ones, differing;
+  };
+
+  // Those of this warp's target and this lane's row. It notes how many whole bytes differ in any row.
+  DEVICE LowBits compare_low_bits(u32 round, u32 shift) const {
+    u64 ones = 0, zeros = 0;
+    if (bundle.has(lane_id())) {
+      const u32* const unions = totals_of(round, warp_id(), lane_id()) + DIGIT_LINES * pitch();
+      ones = u64{unions[pitch()]} << 32 | unions[0],
+      zeros = u64{unions[3 * pitch()]} << 32 | unions[2 * pitch()];
+    }
+    ones &= (u64{1} << shift) - 1;
+    const u32 bits = ~warp_min(~bit_width(ones & zeros));
+    if (lane_id() == 0) shared.open_bits[warp_id()] = ceil_div(bits, 8) * 8;
+    return {Key(ones), Key(ones & zeros)};
+  }
+
+  struct Decision {
+    // The low bits that are still to be found.
+    u32 open_bits;
+    // The keys within the new ranges are few enough to list.
+    bool are_few;
+  };
+
+  // Acts on a round's totals.
+  DEVICE Decision decide(u32 round, u32 shift) const {
+    const bool may_skip = IS_WIDE && round > 0;
+    const LowBits low_bits = may_skip && warp_id() < targets ? compare_low_bits(round, shift) : LowBits{};
     const bool searches = warp_id() < targets && bundle.has(lane_id());
     if (round == 0 && searches) begin_search(warp_id(), lane_id());
     const u32 items = bundle.is_reader() ? histograms(round) * 32 : 0;
@@ -304,16 +396,24 @@ class Digits {
       sums(0)[item * 32 + bundle.row] = sum;
     }
     __syncthreads();
-    if (searches) narrow(round, shift, warp_id(), lane_id());
+    u32 open_bits = may_skip ? 0 : shift;
+    for (u32 t = 0; t < targets && may_skip; t++) open_bits = max(open_bits, shared.open_bits[t]);
+    if (const u32 t = warp_id(), row = lane_id(); searches && !(may_skip && is_settled(t, row))) {
+      // An index needs the key's positions in the list.
+      const bool is_last = open_bits == 0 || (may_skip && !low_bits.differing && !p.targets.indices);
+      narrow(round, shift, is_last, t, row);
+      if (may_skip) shared.lows[t][row] |= is_last ? low_bits.ones : low_bits.ones >> open_bits << open_bits;
+      if (may_skip && is_last) shared.insides[t][row] = 0;
+    }
     __syncthreads();
     u64 inside = 0;
     for (u32 t = 0; t < targets && bundle.has(lane_id()); t++) inside += shared.insides[t][lane_id()];
-    return __all_sync(ALL_LANES, inside <= p.most_listed);
+    return {open_bits, __all_sync(ALL_LANES, inside <= p.most_listed) != 0};
   }
 
   DEVICE void write(u32 t, u32 row) const {
     const Position position = shared.positions[t][row];
-    const u32 key = shared.lows[t][row], gap = shared.gaps[t][row];
+    const Key key = shared.lows[t][row], gap = shared.gaps[t][row];
     Answer<Bits> answer{key, gap == BEYOND_RANGE ? Bits(~team_word(BEYOND + t, row)) : key + gap};
     if (p.targets.indices) answer.index = ~team_word(INDEX, row);
     if (position.is_nan) answer.lower = answer.upper = K::LAST;
@@ -328,12 +428,11 @@ class Digits {
       shared.of_slots[warp_id()][lane_id()] = shared.of_rows[warp_id()][lane_id()] = 0;
     if (p.targets.device_q && threadIdx.x == 0) prefetch_l2(p.targets.device_q);
     cooperative_groups::grid_group::arrival_token cleared{};
-    if (!is_alone) clear_for_team(team_board(), team_bins(1)), cleared = grid.barrier_arrive();
+    if (!is_alone) clear_for_team(0), cleared = grid.barrier_arrive();
     bool is_listed = false;
-    u32 round = 0;
+    u32 round = 0, shift = K::WIDTH - 8;
 #pragma unroll 1
     for (Task task = COUNT_ALL;;) {
-      const u32 shift = (K::WIDTH - 8 - 8 * round) % 32;
       if (task == LIST && threadIdx.x < 32) shared.list_lengths[threadIdx.x] = 0;
       if (task < LIST) clear_bins(round);
       __syncthreads();
@@ -349,16 +448,17 @@ class Digits {
       }
       if (task != LOCATE) {
         task == COUNT_ALL && !is_alone ? grid.barrier_wait(std::move(cleared)) : __syncthreads();
-        if (shift && !is_alone) clear_for_team(team_bins(round + 1), team_bins(round + 2));
+        if (shift && !is_alone) clear_for_team(round + 1);
         publish(round);
       }
-      is_alone ? __syncthreads() : grid.sync();
+      is_alone ? __syncthreads() : meet_blocks(u64(team_bins(0) - 32), (round + 1) * p.parts.value);
       if (task == LOCATE) break;
-      const bool are_few = decide(round, shift);
+      const auto [open_bits, are_few] = decide(round++, shift);
       // A list must spare at least one more sweep.
-      const u32 sweeps_left = ROUNDS - ++round + (p.targets.indices != 0);
+      const u32 sweeps_left = open_bits / 8 + (p.targets.indices != 0);
       if (sweeps_left == 0) break;
-      task = round == ROUNDS ? LOCATE : are_few && !is_listed && sweeps_left > 1 ? LIST : COUNT;
+      if (open_bits) shift = open_bits - 8;
+      task = open_bits == 0 ? LOCATE : are_few && !is_listed && sweeps_left > 1 ? LIST : COUNT;
     }
     if (bundle.part == 0 && warp_id() < targets && bundle.has(lane_id())) write(warp_id(), lane_id());
   }
@@ -375,6 +475,4 @@ DEVICE void by_digits(const DigitParams& p) {
   Digits<Bits>::run(p);
 }
 
-KERNEL_FOR_WIDTH(select_digits, 8, u8, DigitParams, by_digits, DIGIT_THREADS, 1)
-KERNEL_FOR_WIDTH(select_digits, 16, u16, DigitParams, by_digits, DIGIT_THREADS, 1)
-KERNEL_FOR_WIDTH(select_digits, 32, u32, DigitParams, by_digits, DIGIT_THREADS, 1)
+KERNEL_FOR_EACH_WIDTH(select_digits, DigitParams, by_digits, DIGIT_THREADS, 1)

@@ -148,21 +148,37 @@ struct Narrowed {
   u32 below, count;
 };
 
-// A histogram of the keys in a range, of which each thread holds eight bins. It serves any number of ranks.
+// A range of keys, cut into bins of 2^shift.
 template <class Key>
-class Census {
+struct Binning {
   Key low, high;
-  u32 shift, before, totals[8] = {};
+  u32 shift;
 
- public:
-  // The crew's bins are empty before and after.
+  DEVICE Binning(Key low, Key high, u32 bin_count)
+      : low(low), high(high), shift(shift_for(high - low, bin_count)) {}
+
+  // Counts the range's keys in the crew's bins, from `first_bin` on.
   template <class Bits>
-  DEVICE Census(const Crew& crew, const KeySpan<Bits>& keys, Key low, Key high, u32 below)
-      : low(low), high(high), shift(shift_for(high - low, crew.bin_count())) {
-    u32* const bins = reinterpret_cast<u32*>(crew.bins());
+  DEVICE void count(const Crew& crew, const KeySpan<Bits>& keys, u32 first_bin = 0) const {
+    u32* const bins = reinterpret_cast<u32*>(crew.bins()) + first_bin;
     keys.for_each(crew, [&](Key key, u32) {
       atomicAdd(key - low <= high - low ? bins + u32(key - low >> shift) : &crew.header().outside, 1);
     });
+  }
+
+  DEVICE Narrowed<Key> narrowed(const Verdict& verdict) const {
+    const Key start = low + (Key{verdict.bin} << shift);
+    return {start, start + lesser<Key>(high - start, (Key{1} << shift) - 1), verdict.before, verdict.inside};
+  }
+};
+
+// What a crew has counted, of which each thread holds eight bins. It serves any number of ranks.
+class Tally {
+  u32 before, totals[8] = {};
+
+ public:
+  // Takes the counts out of the bins.
+  DEVICE void take(const Crew& crew, u32 below) {
     crew.sync();
     u32 sum = 0;
     if (crew.has_bins()) {
@@ -178,10 +194,16 @@ class Census {
   DEVICE void find(const Crew& crew, u32 rank, Verdict& to) const {
     Verdict::find(totals, crew.rank(), before, rank + 1, to);
   }
+};
 
-  DEVICE Narrowed<Key> narrowed(const Verdict& verdict) const {
-    const Key start = low + (Key{verdict.bin} << shift);
-    return {start, start + lesser<Key>(high - start, (Key{1} << shift) - 1), verdict.before, verdict.inside};
+// A histogram of the keys in a range. The crew's bins are empty before and after.
+template <class Key>
+struct Census : Binning<Key>, Tally {
+  template <class Bits>
+  DEVICE Census(const Crew& crew, const KeySpan<Bits>& keys, Key low, Key high, u32 below)
+      : Binning<Key>(low, high, crew.bin_count()) {
+    this->count(crew, keys);
+    take(crew, below);
   }
 };
 

@@ -36,6 +36,17 @@ struct RankSearch {
 
   DEVICE u32 shift() const { return greater<int>(bit_width(range.high - range.low) - LOG_BINS, 0); }
 
+  // What a sweep needs for each key.
+  struct Goal {
+    Range<Key> pivots, range;
+    Task task;
+    u32 shift;
+
+    DEVICE bool is_tie(Key key) const { return key == pivots.low || key == pivots.high; }
+  };
+
+  DEVICE Goal goal() const { return {pivots, range, task, shift()}; }
+
   // The target's keys are known.
   DEVICE void settle(const BracketParams& p, Key lower, Key upper) {
     answer.lower = lower;

@@ -7,7 +7,6 @@
 template <class Bits>
 struct Survivors {
   using T = Tile<Bits>;
-  static_assert(MOST_SURVIVORS <= QUEUE_LENGTH);
 
   const SurvivorTable& table;
   const u64 row;
@@ -19,7 +18,7 @@ struct Survivors {
   // Within the tile.
   DEVICE u16* places(u32 tile) const { return global<u16>(table.places) + first_slot(tile); }
 
-  // A whole warp calls it.
+  // A whole warp calls it, with a queue for MOST_SURVIVORS.
   DEVICE void keep(u32 number, const T& tile, const typename T::Mask mask, u16* queue) const {
     const u32 total = warp_sum(count_bits(mask));
     if (lane_id() == 0) count(number) = lesser(total, 255u);

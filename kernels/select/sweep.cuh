@@ -56,15 +56,16 @@ struct Tile {
   }
 
   // Marks the values that are below the range, and those above it. A NaN is neither.
-  DEVICE void classify(const Order& order, Range<Key> range, Mask& below, Mask& above) const {
+  DEVICE void classify(const BracketParams& p, Range<Key> range, Mask& below, Mask& above) const {
+    const Order& order = p.input.order;
     below = above = 0;
-    if constexpr (K::WIDTH == 16 || K::WIDTH == 32) {
-      if (K::compares_as_float(order, range.low)) {
-        const u32 low = K::low_end(order, range.low), high = K::bits(order, range.high);
-        if constexpr (K::WIDTH == 32) {
+    if constexpr (K::WIDTH >= 16) {
+      if (K::compares_as_float(order, range.low) && (K::WIDTH < 64 || p.has_fast_doubles)) {
+        const Key low = K::low_end(order, range.low), high = K::bits(order, range.high);
+        if constexpr (K::WIDTH >= 32) {
           const Words words = all_words();
 #pragma unroll
-          for (int i = VALUES - 1; i >= 0; i--) K::compare_float(words[i], low, high, below, above);
+          for (int i = VALUES - 1; i >= 0; i--) K::compare_float(words[i], low, high, i, below, above);
         } else if (order.kind == KIND_F16) {
           classify_pairs<__half2>(low, high, below, above);
         } else {
@@ -87,17 +88,27 @@ struct Tile {
     });
   }
 
-  DEVICE bool has_nan(const Order& order) const {
-    if (!K::is_float(order)) return false;
-    Key greatest = 0;
-    for_each_packet(order, [&](u32, const uint4& keys) { greatest = greater(greatest, K::greatest(keys)); });
-    return greatest == K::LAST;
+  // Marks values that have this key, which is not NaN's. By magnitude, it leaves out negative integers.
+  DEVICE Mask equal_to(const Order& order, Key key) const {
+    constexpr u32 EACH = sizeof(Key) / sizeof(Bits);
+    const Key bits = K::bits(order, key);
+    const Key wanted = K::is_float(order) && K::is_ambiguous(order, key) ? K::LAST >> 1 : K::LAST;
+    const Words words = all_words();
+    Mask mask = 0;
+#pragma unroll
+    for (u32 i = 0; i < VALUES; i++) {
+      const u32 place = i % EACH * K::WIDTH;
+      if (((words[i / EACH] ^ bits << place) & wanted << place) == 0) mask |= Mask{1} << bit_of(i);
+    }
+    return mask;
   }
 
  private:
   struct Words {
     uint4 packets[PACKETS];
-    DEVICE u32 operator[](int i) const { return Keys<u32>::lane(packets[i / 4], i % 4); }
+    DEVICE Key operator[](int i) const {
+      return Keys<Key>::lane(packets[i / Keys<Key>::LANES], i % Keys<Key>::LANES);
+    }
   };
 
   DEVICE Words all_words() const {
@@ -191,14 +202,13 @@ struct Course {
   }
 };
 
-constexpr u32 QUEUE_LENGTH = 128;
-
 // pick(tile, mask of the values that exist, the tile's first position) returns a mask of values. The whole
 // warp then calls take(has one, bits, position) until all are taken, and stops if is_done(the next tile's
 // first position). The tiles pass through `stages` buffers of dynamic shared memory, one or two, so that the
 // next can load meanwhile.
-template <class Bits, class Pick, class Take, class Done>
-DEVICE void sweep(const Course<Bits>& course, int stages, u16* queue, Pick pick, Take take, Done is_done) {
+template <class Bits, u32 QUEUE_LENGTH, class Pick, class Take, class Done>
+DEVICE void sweep(const Course<Bits>& course, int stages, u16 (&queue)[QUEUE_LENGTH], Pick pick, Take take,
+                  Done is_done) {
   using T = Tile<Bits>;
   const u32 lane = lane_id(), tiles = ceil_div(course.end(), T::WARP_VALUES);
   // The plain tiles, which are whole and contiguous, start with the first or the second.

@@ -50,17 +50,7 @@ struct Team {
 
   // The team's barrier after `step`. Only for a cooperative launch.
   DEVICE void meet(u32 step) const {
-    if (parts == 1) return;
-    __syncthreads();
-    if (threadIdx.x == 0) {
-      const u64 address = memory + offsetof(Board, arrivals);
-      asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(address) : "memory");
-      u32 arrivals;
-      do {
-        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(arrivals) : "l"(address) : "memory");
-      } while (arrivals < (step + 1) * parts);
-    }
-    __syncthreads();
+    if (parts > 1) meet_blocks(memory + offsetof(Board, arrivals), (step + 1) * parts);
   }
 
   DEVICE void read_bins(u32 step, const u32* own, u32 count, u64* totals) const {

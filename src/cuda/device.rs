@@ -40,6 +40,7 @@ impl Device {
             cooperative: ask(CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)? != 0,
             early_launch: capability >= 90,
             clusters: capability >= 90,
+            fast_doubles: matches!(capability, 80 | 90 | 100),
         };
         let mut devices = DEVICES.write().unwrap_or_else(PoisonError::into_inner);
         Ok(find(&devices).unwrap_or_else(|| {

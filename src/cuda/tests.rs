@@ -26,6 +26,7 @@ const fn card(capability: u32, sms: u32, shared_kb: u32, l2_mb: u64) -> Gpu {
         cooperative: true,
         early_launch,
         clusters,
+        fast_doubles: capability % 10 == 0,
     }
 }
 
@@ -159,14 +160,16 @@ fn bracket_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
 
 fn digit_piece(launch: &Launch, size: u64) -> Piece {
     let p: DigitParams = read(&launch.parameters);
-    let (width, parts, batch) = (p.width.value, p.parts.value, u64::from(DIGIT_BATCH * p.depth));
+    let (width, parts) = (p.width.value, p.parts.value);
+    let batch = u64::from(DIGIT_BATCH_BYTES * p.depth) / size.max(4);
     let teams = u64::from(launch.blocks / parts);
     assert!(teams * u64::from(width) >= p.input.rows && width <= 32, "the teams cover the rows");
     assert!((parts > 1) == (launch.schedule == Schedule::Cooperative) && (parts > 1) == (p.totals != 0));
     assert!((p.input.n..1 << 32).contains(&(u64::from(p.batches) * batch)), "positions take 32 bits");
     assert!(p.targets.count <= MOST_DIGIT_TARGETS && p.row_threads * width <= launch.threads);
-    let histograms = 1 + (size as u32 - 1) * p.targets.count;
-    assert!(p.team_words >= DIGIT_BOARD_WORDS + histograms * DIGIT_LINES * width);
+    let histograms = 1 + (size as u32 - 1).min(DIGIT_TURNS) * p.targets.count;
+    let lines = DIGIT_LINES + if size == 8 { DIGIT_UNION_LINES } else { 0 };
+    assert!(p.team_words >= DIGIT_BOARD_WORDS + histograms * lines * width);
     (p.totals, teams * u64::from(p.team_words) * 4)
 }
 

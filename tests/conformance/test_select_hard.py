@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from . import isolated
+from . import data, isolated
 from .selection import KthValue, Median, Quantile, TopK
 
 INF, NAN = np.inf, np.nan
@@ -107,8 +107,55 @@ def test_counting_digits(gpu_backend, shape, axis, dtype, distribution):
     Quantile(shape, 5, skip_nan=True, **options).run(gpu_backend)
 
 
+@pytest.mark.parametrize("distribution", data.DISTRIBUTIONS)
+@pytest.mark.parametrize("dtype", ["f64", "i64"])
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((40_001, 50), 0), ((250_001, 9), 0), ((50, 40_002), 1), ((2_300_001,), 0)],
+    ids=str,
+)
+def test_long_rows_of_64_bits(gpu_backend, shape, axis, dtype, distribution):
+    options = {"axes": (axis,), "dtype": dtype, "data": distribution}
+    Median(shape, skip_nan=True, index_dtype="i64", **options).run(gpu_backend)
+    Quantile(shape, 7, skip_nan=True, **options).run(gpu_backend)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("noise_bits", [0, 3, 20])
+def test_ranks_between_clusters_that_differ_in_any_byte(gpu_backend, axis, noise_bits):
+    """Each q lies between two clusters. Neighbouring rows need different numbers of rounds."""
+    rng, rows, n = np.random.default_rng(noise_bits), 50, 40_000
+    clusters = rng.permuted(np.tile(np.arange(n, dtype=np.uint64) % 4, (rows, 1)), axis=1)
+    shifts = np.arange(rows, dtype=np.uint64)[:, None] * 7 % 60
+    bits = (
+        np.uint64(0x0123_4567_89AB_CDEF)
+        ^ clusters << shifts
+        ^ rng.integers(0, 2**noise_bits, (rows, n), np.uint64)
+    )
+    values = np.moveaxis(bits.view(np.float64), 1, axis)
+    options = {"axes": (axis,), "dtype": "f64", "values": values}
+    for interpolation in ("linear", "higher"):
+        Quantile(values.shape, (0.25, 0.5, 0.75), interpolation, **options).run(gpu_backend)
+    Quantile(values.shape, (0.25, 0.5, 0.75, 0.9), **options).run(gpu_backend)
+    Median(values.shape, index_dtype="i64", **options).run(gpu_backend)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("zeros", [0.499, 0.501])
+@pytest.mark.parametrize("dtype", ["bf16", "f32", "f64"])
+def test_a_rank_at_the_edge_of_a_frequent_value(gpu_backend, dtype, zeros, sign):
+    """As after a ReLU. One pivot is zero, of either sign, and the other is not."""
+    rng, shape = np.random.default_rng(0), (4, 6_400_000 if dtype == "bf16" else 1_400_000)
+    values = sign * rng.random(shape, np.float32)
+    values *= np.where(rng.random(shape, np.float32) < zeros, rng.choice(np.float32([0.0, -0.0]), shape), 1)
+    options = {"axes": (1,), "dtype": dtype, "values": values}
+    Median(shape, index_dtype="i64", **options).run(gpu_backend)
+    Quantile(shape, (0.2, 0.5, 0.501, 0.8), **options).run(gpu_backend)
+
+
 def test_counting_digits_with_one_block_for_each_bundle(gpu_backend):
     Quantile((24_600, 2150), 2, axes=(0,), dtype="f16").run(gpu_backend)
+    Quantile((70, 30_000), 4, axes=(1,), dtype="f64").run(gpu_backend)
 
 
 def long_rows(backend):
@@ -121,7 +168,8 @@ def long_rows(backend):
         *(Median((49, 70_001), axes=(1,), dtype=name, mean=True) for name in ("u8", "f16", "f64", "i64")),
         *(Median((70_000, 70), axes=(0,), dtype=name, index_dtype="i64") for name in ("f32", "f64")),
         Quantile((70_000, 130), 2, axes=(0,), dtype="bf16", data="nan", skip_nan=True),
-        Quantile((17, 70_001), 3, axes=(1,)),
+        Quantile((17, 70_001), 3, axes=(1,), dtype="f64"),
+        Quantile((25, 70_001), 2, axes=(1,), data="half_zero"),
         TopK((4_400_003,), 40_000),
         Median((2, 300_000), axes=(1,), data="nan", skip_nan=True, index_dtype="i64"),
         Median((150, 20_000), axes=(1,), index_dtype="i32"),

@@ -36,15 +36,19 @@ pub const SIFT_ROWS: u32 = 32;
 pub const SIFT_THREADS: u32 = 256;
 pub const SIFT_VALUES: u32 = 128;
 
-/// The digit kernel's threads, the values that each loads at a time, and the targets of one launch.
+/// The digit kernel's threads, the registers' bytes into which each loads a batch, and the targets of one launch.
 pub const DIGIT_THREADS: u32 = 512;
-pub const DIGIT_BATCH: u32 = 32;
+pub const DIGIT_BATCH_BYTES: u32 = 128;
 pub const MOST_DIGIT_TARGETS: u32 = 4;
 /// A histogram has a line for each digit, and one for the keys outside its range.
 pub const DIGIT_LINES: u32 = 257;
+/// These follow for 64-bit keys.
+pub const DIGIT_UNION_LINES: u32 = 4;
+/// The rounds after the first that have totals of their own. Later ones use them again.
+pub const DIGIT_TURNS: u32 = 3;
 /// Shared memory for the search of one histogram.
 pub const DIGIT_SUM_WORDS: u32 = 32 * 32;
-pub const DIGIT_BOARD_WORDS: u32 = (2 + MOST_DIGIT_TARGETS) * 32;
+pub const DIGIT_BOARD_WORDS: u32 = (2 + MOST_DIGIT_TARGETS) * 64 + 32;
 
 /// What sifting finds in a row.
 #[repr(C)]
@@ -114,7 +118,7 @@ pub struct SpreadParams {
 pub struct DigitParams {
     pub input: Input,
     pub targets: Targets,
-    /// For each team of several blocks: a board, then each round's histograms.
+    /// For each team of several blocks: a board, then the first round's histogram and each turn's.
     pub totals: u64,
     /// A team's rows, the greatest multiple of them up to 32, and its blocks.
     pub width: SmallDivisor,
@@ -175,4 +179,7 @@ pub struct BracketParams {
     pub sigmas: f32,
     /// For tests: so many attempts place their bracket to miss.
     pub forced_misses: u32,
+    /// Comparing float64 values takes less time than making their keys.
+    pub has_fast_doubles: u32,
+    pub unused: u32,
 }

@@ -11,8 +11,6 @@ use bytemuck::Zeroable;
 const SIGMAS: f32 = 3.5;
 /// One in 30,000, where a single miss would hold up a call on many rows.
 const SIGMAS_FOR_MANY: f32 = 4.2;
-/// The kernel's static shared memory, rounded up.
-const STATIC_BYTES: u64 = 14 << 10;
 const STAGE: u64 = STAGE_BYTES as u64;
 const MOST_SAMPLES: u64 = 16_384;
 
@@ -30,6 +28,8 @@ struct Teams {
     parts: u64,
     threads: u64,
     stages: u64,
+    /// The dynamic shared memory that a block can have.
+    most_shared: u64,
     /// The blocks cannot wait for each other, so each step is a launch.
     stepwise: bool,
 }
@@ -37,6 +37,11 @@ struct Teams {
 /// The values that a warp takes at a time.
 pub fn tile(dtype: DType) -> u64 {
     32 * (STAGE / dtype.size()).min(64)
+}
+
+/// The kernel's static shared memory, rounded up.
+fn static_bytes(several: bool) -> u64 {
+    if several { 16 << 10 } else { 10 << 10 }
 }
 
 fn board_bytes(bins: u32) -> u64 {
@@ -59,14 +64,15 @@ impl Bracket {
         if self.side_by_side { 1 } else { MOST_BRACKETS.into() }
     }
 
-    fn teams(&self, gpu: &Gpu, input: &Input, board_bytes: u64) -> Teams {
+    fn teams(&self, gpu: &Gpu, input: &Input, board_bytes: u64, static_bytes: u64) -> Teams {
         let (size, sms, shared) = (self.dtype.size(), u64::from(gpu.sms), u64::from(gpu.shared_bytes));
         // An SM has registers for 512 threads. A small input gains more from more SMs, and with rows to spare,
         // two blocks overlap each other's slow steps.
         let small = input.rows * input.n * size <= sms * 256 * STAGE;
         let threads =
-            if shared >= 512 * STAGE + STATIC_BYTES && input.rows <= sms && !small { 512 } else { 256 };
-        let stages = ((shared * threads / 512).saturating_sub(STATIC_BYTES) / (threads * STAGE)).clamp(1, 2);
+            if shared >= 512 * STAGE + static_bytes && input.rows <= sms && !small { 512 } else { 256 };
+        let most_shared = (shared * threads / 512).saturating_sub(static_bytes).max(threads * STAGE);
+        let stages = (most_shared / (threads * STAGE)).min(2);
         let most_blocks = if gpu.cooperative && input.rows <= sms { sms } else { 2 * sms };
         let parts = (most_blocks / input.rows).min(input.n.div_ceil(threads / 32 * tile(self.dtype))).max(1);
         let team_bytes =
@@ -80,6 +86,7 @@ impl Bracket {
             parts,
             threads,
             stages,
+            most_shared,
             stepwise: parts > 1 && !(gpu.cooperative && count * parts <= sms),
         }
     }
@@ -103,14 +110,14 @@ impl Bracket {
             (&kernels::SELECT_BRACKET, LOG_BINS_FOR_ONE, 1 << LOG_BINS_FOR_ONE)
         };
         let board_bytes = board_bytes(all_bins);
-        let Teams { count: teams, parts, threads, stages, stepwise } = self.teams(gpu, &input, board_bytes);
+        let Teams { count: teams, parts, threads, stages, most_shared, stepwise } =
+            self.teams(gpu, &input, board_bytes, static_bytes(several));
         let blocks = teams * parts;
         let sifts = !self.sweeps(&input);
 
         // The staging memory first holds the sample, and last the gathered keys, each beside scratch.
-        let shared_bytes = stages * threads * STAGE;
-        let key_bytes = shared_bytes - threads * STAGE / 2;
-        let room = 1 << (key_bytes / size).min(MOST_SAMPLES).ilog2();
+        let (staging_bytes, scratch_bytes) = (stages * threads * STAGE, threads * STAGE / 2);
+        let room_in = |bytes: u64| 1 << ((bytes - scratch_bytes) / size).min(MOST_SAMPLES).ilog2();
         // A larger sample takes longer, and leaves fewer candidates. With their indices, those of a smaller one
         // than 8,192 would overflow the lists.
         let wanted = match input.n * u64::from(targets.count) / parts {
@@ -120,9 +127,24 @@ impl Bracket {
             16_384.. => 4096,
             _ => 2048,
         };
-        let samples = wanted.min(room).min(1 << (input.n / 8).max(1024).ilog2());
+        let sigmas = if teams < input.rows || input.rows * u64::from(targets.count) > 264 {
+            SIGMAS_FOR_MANY
+        } else {
+            SIGMAS
+        };
+        // Several targets may need more, for their candidates to fit the lists.
+        let share = self.bytes as f64 / (input.rows * input.n * size) as f64;
+        let needed = if several {
+            (f64::from(targets.count) * 1.25 * f64::from(sigmas) / share).powi(2) as u64
+        } else {
+            0
+        };
+        let samples =
+            wanted.min(room_in(staging_bytes)).max(needed.next_power_of_two().min(room_in(most_shared)));
+        let samples = samples.min(1 << (input.n / 8).max(1024).ilog2());
+        let shared_bytes = staging_bytes.max(samples * size + scratch_bytes);
         let shares_sample = parts > 1 && !sifts && samples > 2048;
-        let gather_capacity = (input.n / 512).clamp(64, room) / 16 * 16;
+        let gather_capacity = (input.n / 512).clamp(64, room_in(shared_bytes)) / 16 * 16;
         let gather_pitch =
             (u64::from(targets.count) * gather_capacity).max(if shares_sample { samples } else { 0 });
         let tiles_ahead = (gpu.l2_bytes / 2 / (blocks * threads * STAGE)).min(3);
@@ -141,10 +163,11 @@ impl Bracket {
             tiles_ahead: tiles_ahead as u32,
             stages: stages as u32,
             shares_sample: shares_sample.into(),
-            scratch_packet: (key_bytes / 16) as u32,
+            scratch_packet: ((shared_bytes - scratch_bytes) / 16) as u32,
             log_samples: samples.ilog2(),
-            sigmas: if teams < input.rows { SIGMAS_FOR_MANY } else { SIGMAS },
+            sigmas,
             forced_misses: *FORCED_MISSES,
+            has_fast_doubles: gpu.fast_doubles.into(),
             ..Zeroable::zeroed()
         };
         let lists = if sifts { input.rows } else { blocks * threads / 32 };

@@ -6,29 +6,56 @@ use crate::cuda::params::common::Input;
 use crate::cuda::params::select::*;
 use crate::problem::{DType, Select};
 
-/// The kernel's static shared memory, rounded up.
-const STATIC_BYTES: u64 = 7 << 10;
-const HISTOGRAM_BYTES: u64 = DIGIT_LINES as u64 * 32 * 4;
 const SUM_BYTES: u64 = DIGIT_SUM_WORDS as u64 * 4;
 const LEAST_LIST_BYTES: u64 = 16 << 10;
 /// More would leave the loads in flight too little of L1.
 const USUAL_SHARED_BYTES: u64 = 163 << 10;
+
+/// A key's bytes in a register or a list.
+fn key_bytes(dtype: DType) -> u64 {
+    dtype.size().max(4)
+}
+
+/// The kernel's static shared memory, rounded up.
+fn static_bytes(dtype: DType) -> u64 {
+    if dtype.size() == 8 { 10 << 10 } else { 7 << 10 }
+}
+
+/// The values that a thread loads at a time.
+fn batch(dtype: DType) -> u64 {
+    u64::from(DIGIT_BATCH_BYTES) / key_bytes(dtype)
+}
+
+fn histogram_lines(dtype: DType) -> u64 {
+    (DIGIT_LINES + if dtype.size() == 8 { DIGIT_UNION_LINES } else { 0 }).into()
+}
+
+fn histogram_bytes(dtype: DType) -> u64 {
+    histogram_lines(dtype) * 32 * 4
+}
 
 /// Whether counting beats the alternative: a kernel that holds the rows on the chip if `fits_chip`, or a bracket.
 /// A bracket reads the input once, but its sample takes time, and it does more work for each value and target.
 pub fn are_faster(problem: &Select, fits_chip: bool) -> bool {
     let (rows, targets) = (&problem.rows, problem.target.count());
     let (size, n, values) = (rows.dtype.size(), rows.n(), rows.count() * rows.n());
-    match (rows::lie_side_by_side(rows), fits_chip) {
+    let are_tens_of_rows = (32..=128).contains(&rows.count());
+    match (rows::lie_side_by_side(rows), fits_chip, size) {
+        (false, true, _) | (true, true, 8) => false,
         // Those kernels use only part of each sector that they read.
-        (true, true) => values >= 3 << 20 && rows.count() > 16 && n >= 24_576 && targets <= 4,
-        (true, false) => size < 4 || targets > 1 || values <= 20 << 20 || n < 200_000,
-        (false, true) => false,
-        (false, false) => match size {
-            1 => true,
-            2 => targets > 1 || values <= 24 << 20 || n <= 600_000,
-            _ => targets > 1 && n <= 300_000 && (32..=128).contains(&rows.count()),
-        },
+        (true, true, _) => values >= 3 << 20 && rows.count() > 16 && n >= 24_576 && targets <= 4,
+        // The candidates of many short rows would overflow the lists, since their samples are small.
+        (true, false, 8) => {
+            targets > 2 || values <= targets * targets * (4 << 20) || (n < 32_768 && values > 9 << 20)
+        }
+        (true, false, _) => size < 4 || targets > 1 || values <= 20 << 20 || n < 200_000,
+        (false, false, 1) => true,
+        (false, false, 2) => targets > 1 || values <= 24 << 20 || n <= 600_000,
+        (false, false, 4) => {
+            (targets > 1 && are_tens_of_rows && n <= 300_000)
+                || (targets > 2 && (values <= 5 << 20 || n <= 100_000))
+        }
+        (false, false, _) => targets > 3 && are_tens_of_rows && n <= 150_000,
     }
 }
 
@@ -45,18 +72,18 @@ pub struct Digits {
 impl Digits {
     /// Unless the kernel cannot take the rows, or needs more than this `workspace`.
     pub fn new(problem: &Select, workspace: u64, gpu: &Gpu) -> Option<Self> {
-        let (rows, shared_bytes) = (&problem.rows, u64::from(gpu.shared_bytes).saturating_sub(STATIC_BYTES));
-        let room = shared_bytes.saturating_sub(LEAST_LIST_BYTES) / (HISTOGRAM_BYTES + SUM_BYTES);
+        let rows = &problem.rows;
+        let shared_bytes = u64::from(gpu.shared_bytes).saturating_sub(static_bytes(rows.dtype));
+        let room = shared_bytes.saturating_sub(LEAST_LIST_BYTES) / (histogram_bytes(rows.dtype) + SUM_BYTES);
         let most_targets = room.min(MOST_DIGIT_TARGETS.into()).min(problem.target.count());
         let teams = if rows::lie_side_by_side(rows) { rows.count().div_ceil(32) } else { rows.count() };
         // The kernel counts in 32 bits, and each team is at least one block.
-        let fits =
-            rows.dtype.size() < 8 && rows.reduced.len() == 1 && rows.n() <= 1 << 31 && teams <= 1 << 30;
+        let fits = rows.reduced.len() == 1 && rows.n() <= 1 << 31 && teams <= 1 << 30;
         if !fits || !gpu.cooperative || most_targets == 0 {
             return None;
         }
         let width = rows.count().div_ceil(teams);
-        let batches = (rows.n() * width).div_ceil((DIGIT_THREADS * DIGIT_BATCH).into());
+        let batches = (rows.n() * width).div_ceil(u64::from(DIGIT_THREADS) * batch(rows.dtype));
         let parts = (u64::from(gpu.sms) / teams).clamp(1, batches);
         let digits = Self { dtype: rows.dtype, most_targets, teams, width, parts, shared_bytes };
         (Arena::measure(|arena| digits.totals(arena)) <= workspace).then_some(digits)
@@ -72,8 +99,9 @@ impl Digits {
     }
 
     fn team_words(&self) -> u64 {
-        let histograms = 1 + (self.dtype.size() - 1) * self.most_targets;
-        (u64::from(DIGIT_BOARD_WORDS) + histograms * u64::from(DIGIT_LINES) * self.width).next_multiple_of(32)
+        let histograms = 1 + (self.dtype.size() - 1).min(DIGIT_TURNS.into()) * self.most_targets;
+        (u64::from(DIGIT_BOARD_WORDS) + histograms * histogram_lines(self.dtype) * self.width)
+            .next_multiple_of(32)
     }
 
     pub fn totals(&self, arena: &mut Arena) -> u64 {
@@ -82,14 +110,16 @@ impl Digits {
 
     pub fn launch(&self, input: Input, targets: Targets, totals: u64) -> Launch {
         let (count, has_one_round) = (u64::from(targets.count), self.dtype.size() == 1);
-        let fixed = if has_one_round { 1 } else { count } * HISTOGRAM_BYTES + count * SUM_BYTES;
+        let fixed = if has_one_round { 1 } else { count } * histogram_bytes(self.dtype) + count * SUM_BYTES;
+        // After two rounds, more 64-bit keys are left.
+        let list_bytes = if self.dtype.size() == 8 { 75 << 10 } else { 2 * LEAST_LIST_BYTES };
         let most =
-            self.shared_bytes.min((USUAL_SHARED_BYTES - STATIC_BYTES).max(fixed + 2 * LEAST_LIST_BYTES));
-        let entry_bytes = 32 * if targets.indices == 0 { 4 } else { 8 };
+            self.shared_bytes.min((USUAL_SHARED_BYTES - static_bytes(self.dtype)).max(fixed + list_bytes));
+        let entry_bytes = 32 * (key_bytes(self.dtype) + if targets.indices == 0 { 0 } else { 4 });
         let capacity = if has_one_round { 0 } else { (most - fixed) / entry_bytes };
         let (replicas, row_threads) = (self.replicas(), self.row_threads());
         let depth = self.parts * row_threads;
-        let batch = depth * u64::from(DIGIT_BATCH);
+        let batch = depth * batch(self.dtype);
         let is_aligned =
             input.address.is_multiple_of(16) && input.kept.strides.iter().all(|stride| stride % 16 == 0);
         let is_packed = self.width == 1 && input.contiguous != 0 && is_aligned;

@@ -29,6 +29,8 @@ pub struct Gpu {
     pub cooperative: bool,
     pub early_launch: bool,
     pub clusters: bool,
+    /// Float64 runs at half the rate of float32, not a small fraction of it.
+    pub fast_doubles: bool,
 }
 
 impl Gpu {
@@ -40,6 +42,7 @@ impl Gpu {
         cooperative: false,
         early_launch: false,
         clusters: false,
+        fast_doubles: false,
     };
 }
 
