@@ -88,12 +88,14 @@ def _rank_trial(x: torch.Tensor, dim: int, call: Callable[..., Any], fractions: 
 
 
 def median() -> Iterator[Cell]:
-    matrices = functools.partial(_matrices, (3, 9, 63, 500, 4096, 32_768, 262_144, 1 << 21, 1 << 24, 1 << 27))
+    matrices = functools.partial(
+        _matrices, (3, 9, 63, 100, 500, 4096, 32_768, 262_144, 1 << 21, 1 << 24, 1 << 27)
+    )
     # These q are exact in any precision.
     fractions = (1 / 64, 1 / 2, 63 / 64)
-    q = torch.tensor(fractions, dtype=f32, device="cuda")
+    q = {dtype: torch.tensor(fractions, dtype=dtype, device="cuda") for dtype in (f32, torch.float64)}
     middle = (ferrostat.torch.median, (0.5,))
-    three = (lambda x, dim: ferrostat.torch.quantile(x, q, dim), fractions)
+    three = (lambda x, dim: ferrostat.torch.quantile(x, q[x.dtype], dim), fractions)
     panels = {
         "median": (*middle, matrices()),
         "median, bf16": (*middle, matrices(dtype=bf16)),
@@ -109,6 +111,8 @@ def median() -> Iterator[Cell]:
         ),
         "three quantiles": (*three, matrices()),
         "three quantiles, leading axis": (*three, matrices(dim=0)),
+        "median, f64": (*middle, matrices(dtype=torch.float64)),
+        "three quantiles, f64, leading axis": (*three, matrices(dim=0, dtype=torch.float64)),
     }
     for panel, (call, wanted, inputs) in panels.items():
         for place, x, dim in inputs:

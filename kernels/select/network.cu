@@ -1,40 +1,8 @@
-// Rows of up to 64 values: a thread sorts one in its registers. Neighbouring threads take neighbouring rows,
+// Rows of up to 50 values: a thread sorts one in its registers. Neighbouring threads take neighbouring rows,
 // so a stack of images is read without being transposed.
 
-#include <utility>
-
+#include "select/comparators.cuh"
 #include "select/targets.cuh"
-
-// The comparators of Batcher's odd-even merge sort, for any number of keys.
-template <int N>
-struct Network {
-  int count = 0, lower[N * 9] = {}, upper[N * 9] = {};
-
-  constexpr __host__ __device__ Network() {
-    for (int run = 1; run < N; run *= 2) {
-      for (int gap = run; gap >= 1; gap /= 2) {
-        for (int start = gap % run; start + gap < N; start += 2 * gap) {
-          for (int i = start; i < start + gap && i + gap < N; i++) {
-            if (i / (2 * run) == (i + gap) / (2 * run)) lower[count] = i, upper[count++] = i + gap;
-          }
-        }
-      }
-    }
-  }
-};
-
-template <int A, int B, class Key, int N>
-DEVICE void compare(Key (&keys)[N]) {
-  const Key a = keys[A], b = keys[B];
-  keys[A] = min(a, b);
-  keys[B] = max(a, b);
-}
-
-template <class Key, int N, int... STEP>
-DEVICE void sort(Key (&keys)[N], std::integer_sequence<int, STEP...>) {
-  constexpr Network<N> network;
-  [[maybe_unused]] const int in_order[] = {(compare<network.lower[STEP], network.upper[STEP]>(keys), 0)...};
-}
 
 // With MEDIAN, the padding puts the median in the middle, and the compiler drops the comparators that do not
 // lead there. The row has more than FEWER values.
@@ -62,7 +30,10 @@ DEVICE void select_rows(const NetworkParams& p) {
 #pragma unroll
       for (int i = 0; i < N; i++) nans += sorted[i] == K::LAST;
     }
-    sort(sorted, std::make_integer_sequence<int, Network<N>().count>());
+    sort(sorted, [](Key& a, Key& b, int) {
+      const Key least = min(a, b);
+      b = max(a, b), a = least;
+    });
 #pragma unroll 1
     for (u32 t = 0; t < (MEDIAN ? 1 : p.targets.count); t++) {
       Position position{0, n % 2 ? 0 : 0.5, nans > 0};
@@ -94,15 +65,14 @@ DEVICE void select_rows(const NetworkParams& p) {
 
 #define ANY(width, fewer, n) KERNEL(width##_any##n, u##width, fewer, n, false)
 #define MEDIAN(width, fewer, n) KERNEL(width##_median##n, u##width, fewer, n, true)
-#define SHORT_ROWS(width) ANY(width, 0, 8) ANY(width, 8, 16) ANY(width, 16, 32)
+#define SHORT_ROWS(width) ANY(width, 0, 8) ANY(width, 8, 16)
 #define MEDIANS(width)  \
   MEDIAN(width, 0, 6)   \
   MEDIAN(width, 6, 10)  \
   MEDIAN(width, 10, 16) \
-  MEDIAN(width, 16, 20) MEDIAN(width, 20, 26) MEDIAN(width, 26, 32) MEDIAN(width, 32, 50)
+  MEDIAN(width, 16, 20) MEDIAN(width, 20, 26) MEDIAN(width, 26, 32)
 
 // clang-format off
-SHORT_ROWS(8) SHORT_ROWS(16) SHORT_ROWS(32) SHORT_ROWS(64)
-ANY(8, 32, 64) ANY(16, 32, 64) ANY(32, 32, 64)
-MEDIANS(16) MEDIANS(32)
+SHORT_ROWS(8) SHORT_ROWS(16) SHORT_ROWS(32) ANY(64, 0, 8)
+MEDIANS(16) MEDIANS(32) MEDIAN(32, 32, 50)
     // clang-format on

@@ -63,10 +63,12 @@ modules! {
         "tiles_8" "tiles_16" "tiles_32" "tiles_64" "merge_8" "merge_16" "merge_32" "merge_64"
     ];
     SELECT_NETWORK = "select_network" [
-        "8_any8" "8_any16" "8_any32" "8_any64" "16_any8" "16_any16" "16_any32" "16_any64"
-        "32_any8" "32_any16" "32_any32" "32_any64" "64_any8" "64_any16" "64_any32"
-        "16_median6" "16_median10" "16_median16" "16_median20" "16_median26" "16_median32" "16_median50"
+        "8_any8" "8_any16" "16_any8" "16_any16" "32_any8" "32_any16" "64_any8"
+        "16_median6" "16_median10" "16_median16" "16_median20" "16_median26" "16_median32"
         "32_median6" "32_median10" "32_median16" "32_median20" "32_median26" "32_median32" "32_median50"
+    ];
+    SELECT_MERGE = "select_merge" [
+        "5_8" "5_16" "5_32" "5_64" "6_8" "6_16" "6_32" "6_64" "7_8" "7_16" "7_32" "7_64" "8_8" "8_16" "8_32" "8_64"
     ];
     SELECT_HISTOGRAM = "select_histogram" [
         "one_8" "one_16" "one_32" "one_64" "several_8" "several_16" "several_32" "several_64"

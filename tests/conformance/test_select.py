@@ -17,11 +17,13 @@ LENGTHS = (
 )
 CLASSES = [
     ((301, 9), 1),  # A thread for each row.
+    ((1501, 101), 1),  # A few lanes.
     ((67, 250), 1),  # A warp.
     ((5, 6002), 1),  # A block.
     ((2, 200_002), 1),  # Spread over many blocks.
     ((49, 66_002), 1),  # A bracket.
     ((20, 515), 0),
+    ((75, 1502), 0),
     ((9000, 6), 0),
     ((70_001, 50), 0),  # Two bundles of rows, digit by digit.
 ]
@@ -60,7 +62,7 @@ def several_axes():
         for axes in [(), (0, 1), (0, 2), (1, 2)]:
             for layout in ("dense", "cropped", rng.choice(data.LAYOUTS)):
                 yield variety.select(rng, shape, axes, layout=layout)
-    for side in (3, 5, 7):
+    for side in (3, 5, 7, 9, 15):
         yield Median((61, 67, side, side), axes=(2, 3), layout="windows", index_dtype="i64")
 
 
@@ -76,6 +78,18 @@ def test_every_short_length(backend, dtype):
         shape, axis = ((n, 131), 0) if n % 3 else ((131, n), 1)
         Median(shape, axes=(axis,), dtype=dtype, mean=n % 4 < 2).run(backend)
         KthValue(shape, n // 3 + 1, axes=(axis,), dtype=dtype, index_dtype="i64").run(backend)
+
+
+@pytest.mark.parametrize("dtype", ["i8", "bf16", "f32", "f64"])
+@pytest.mark.parametrize("lanes", [2, 4, 8, 16, 32])
+def test_every_merged_length(gpu_backend, dtype, lanes):
+    """The shortest and the longest row for each size of the lanes' runs."""
+    step = lanes * (2 if dtype == "f64" else 4)
+    for i, n in enumerate(n for packets in range(4, 8) for n in (packets * step + 1, (packets + 1) * step)):
+        shape, axis = [((1501, n), 1), ((n, 1502), 0), ((n, 1501), 0)][i % 3]
+        options = {"axes": (axis,), "dtype": dtype, "data": "nan", "skip_nan": True}
+        Median(shape, index_dtype="i64", **options).run(gpu_backend)
+        Quantile(shape, 5, **options).run(gpu_backend)
 
 
 @pytest.mark.parametrize("case", list(leading_axes()))

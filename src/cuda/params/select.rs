@@ -17,8 +17,11 @@ pub const NAN_RANKS_LAST: u32 = 2;
 
 /// The q that one launch carries.
 pub const MOST_HOST_Q: usize = 32;
-/// The longest row that one thread sorts.
+/// No longer row is sorted by one thread.
 pub const MOST_NETWORK: usize = 64;
+/// The merging kernel's threads, and how many of them can share a row.
+pub const MERGE_THREADS: u32 = 128;
+pub const MOST_MERGE_LANES: u32 = 32;
 
 /// The targets that the bracket kernel looks for in one pass, and its bins for one target and for several.
 pub const MOST_BRACKETS: u32 = 4;
@@ -93,6 +96,16 @@ pub struct NetworkParams {
     pub targets: Targets,
     /// Of each element from its row's start, in bytes. Those past the end repeat the first.
     pub offsets: [i64; MOST_NETWORK],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct MergeParams {
+    pub input: Input,
+    pub targets: Targets,
+    pub log_lanes: u32,
+    /// The values of every two rows lie side by side, aligned as one.
+    pub loads_pairs: u32,
 }
 
 #[repr(C)]

@@ -3,6 +3,7 @@
 mod batchnorm;
 mod bracket;
 mod digits;
+mod merge;
 mod onchip;
 mod rows;
 mod run;

@@ -1,7 +1,8 @@
-//! The median family: a thread, a group or a team of blocks for each row, by its length.
+//! The median family: a thread, some lanes, a group or a team of blocks for each row, by its length.
 
 use super::bracket::Bracket;
 use super::digits::{self, Digits};
+use super::merge::{self, Merge};
 use super::onchip::OnChip;
 use super::spread::Spread;
 use super::{Arena, Gpu, Launch, rows};
@@ -13,7 +14,7 @@ use bytemuck::Zeroable;
 const NETWORK_THREADS: u32 = 128;
 /// One block takes longer over more values than several do, if the GPU has them to spare.
 const LONGEST_UNSPREAD: u64 = 24_576;
-const ANY_NETWORKS: [(u64, &str); 4] = [(8, "_any8"), (16, "_any16"), (32, "_any32"), (64, "_any64")];
+const ANY_NETWORKS: [(u64, &str); 2] = [(8, "_any8"), (16, "_any16")];
 const MEDIAN_NETWORKS: [(u64, &str); 7] = [
     (6, "_median6"),
     (10, "_median10"),
@@ -29,9 +30,9 @@ fn network(problem: &Select) -> Option<Kernel> {
     let median = matches!(problem.target, Target::LowerMedian | Target::MeanMedian)
         && (problem.nan == NanRule::Spreads || !dtype.is_float())
         && matches!(dtype.size(), 2 | 4);
-    let medians = if median { &MEDIAN_NETWORKS[..] } else { &[] };
-    // Sixty-four 64-bit keys do not fit a thread's registers twice.
-    let others = &ANY_NETWORKS[..if dtype.size() == 8 { 3 } else { 4 }];
+    // Merging is faster for longer rows.
+    let medians = if median { &MEDIAN_NETWORKS[..if dtype.size() == 2 { 6 } else { 7 }] } else { &[] };
+    let others = &ANY_NETWORKS[..if dtype.size() == 8 { 1 } else { 2 }];
     let (_, name) = medians.iter().chain(others).find(|(most, _)| n <= *most)?;
     Some(kernels::SELECT_NETWORK.variant(&[rows::width(dtype), name]))
 }
@@ -106,6 +107,9 @@ pub fn plan(problem: &Select, gpu: &Gpu, arena: &mut Arena) -> Vec<Launch> {
             Launch::new(kernel, blocks, NETWORK_THREADS, &NetworkParams { input, targets, offsets })
         };
         return batches(problem, u64::MAX).map(launch).collect();
+    }
+    if let Some(merge) = Merge::new(rows).filter(|_| merge::is_faster(problem)) {
+        return batches(problem, u64::MAX).map(|targets| merge.launch(gpu, input, targets)).collect();
     }
     let spread =
         Spread::new(rows, teams(problem), 0, gpu).filter(|_| problem.target.count() <= MOST_HOST_Q as u64);
