@@ -26,7 +26,7 @@ const fn card(capability: u32, sms: u32, shared_kb: u32, l2_mb: u64) -> Gpu {
         cooperative: true,
         early_launch,
         clusters,
-        fast_doubles: capability % 10 == 0,
+        fast_doubles: matches!(capability, 80 | 90 | 100),
     }
 }
 

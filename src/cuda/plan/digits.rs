@@ -18,7 +18,7 @@ fn key_bytes(dtype: DType) -> u64 {
 
 /// The kernel's static shared memory, rounded up.
 fn static_bytes(dtype: DType) -> u64 {
-    if dtype.size() == 8 { 10 << 10 } else { 7 << 10 }
+    if dtype.size() == 8 { 19 << 9 } else { 7 << 10 }
 }
 
 /// The values that a thread loads at a time.
@@ -70,7 +70,7 @@ pub struct Digits {
 }
 
 impl Digits {
-    /// Unless the kernel cannot take the rows, or needs more than this `workspace`.
+    /// Unless the kernel does not suit the rows on this GPU, or needs more than this `workspace`.
     pub fn new(problem: &Select, workspace: u64, gpu: &Gpu) -> Option<Self> {
         let rows = &problem.rows;
         let shared_bytes = u64::from(gpu.shared_bytes).saturating_sub(static_bytes(rows.dtype));
@@ -79,7 +79,11 @@ impl Digits {
         let teams = if rows::lie_side_by_side(rows) { rows.count().div_ceil(32) } else { rows.count() };
         // The kernel counts in 32 bits, and each team is at least one block.
         let fits = rows.reduced.len() == 1 && rows.n() <= 1 << 31 && teams <= 1 << 30;
-        if !fits || !gpu.cooperative || most_targets == 0 {
+        // With little shared memory, one bracket for all targets beats several launches.
+        let is_cramped = rows.dtype.size() >= 4
+            && !rows::lie_side_by_side(rows)
+            && most_targets < problem.target.count().min(MOST_BRACKETS.into());
+        if !fits || !gpu.cooperative || most_targets == 0 || is_cramped {
             return None;
         }
         let width = rows.count().div_ceil(teams);
