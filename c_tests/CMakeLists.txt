@@ -36,6 +36,11 @@ foreach(name host bad_input)
   endif()
 endforeach()
 
+add_executable(plain_cpp plain_cpp.cpp)
+target_compile_options(plain_cpp PRIVATE -pedantic -Wshadow)
+target_link_libraries(plain_cpp PRIVATE ferrostat::ferrostat)
+add_test(NAME plain_cpp COMMAND ${memcheck} $<TARGET_FILE:plain_cpp>)
+
 add_subdirectory(stand_in)
 
 find_package(CUDAToolkit QUIET)

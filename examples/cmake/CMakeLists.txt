@@ -1,14 +1,20 @@
 cmake_minimum_required(VERSION 3.22)
-project(example LANGUAGES C)
+project(example LANGUAGES C CXX)
+set(CMAKE_CXX_STANDARD 17)
 
 find_package(ferrostat 0.1 CONFIG REQUIRED)
 add_executable(on_cpu main.c)
 target_link_libraries(on_cpu PRIVATE ferrostat::ferrostat)
+add_executable(cpp_on_cpu main.cpp)
+target_link_libraries(cpp_on_cpu PRIVATE ferrostat::ferrostat)
 
-# Only this program's own cudaMalloc needs the toolkit.
+# Only the programs' own cudaMalloc needs the toolkit.
 find_package(CUDAToolkit QUIET)
 if(CUDAToolkit_FOUND)
   add_executable(on_gpu main.c)
-  target_compile_definitions(on_gpu PRIVATE ON_GPU)
-  target_link_libraries(on_gpu PRIVATE ferrostat::ferrostat CUDA::cudart)
+  add_executable(cpp_on_gpu main.cpp)
+  foreach(program on_gpu cpp_on_gpu)
+    target_compile_definitions(${program} PRIVATE ON_GPU)
+    target_link_libraries(${program} PRIVATE ferrostat::ferrostat CUDA::cudart)
+  endforeach()
 endif()
