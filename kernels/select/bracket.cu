@@ -7,4 +7,4 @@ DEVICE void select_rows(const BracketParams& p) {
   Bracket<Bits, 1>::run(p);
 }
 
-KERNEL_FOR_EACH_WIDTH(select_bracket, BracketParams, select_rows, 512)
+TEAM_KERNEL_FOR_EACH_WIDTH(select_bracket, BracketParams, select_rows, 512)

@@ -9,19 +9,21 @@ DEVICE void select_rows(const SelectParams& p) {
   using K = Keys<Bits>;
   const u32 targets = SEVERAL ? p.targets.count : 1, step = SEVERAL ? p.copies.value : 1;
 
-  for_each_row<Bits>(p.input, p.grouping, p.copies, [&](const Crew& crew, u64 row, uint4* memory) {
+  for_each_row<Bits>(p.input, p.grouping, p.copies, [&](const RankScratch& group, u64 row, uint4* memory) {
     const KeySpan<Bits> keys{memory, u32(p.input.n)};
     if (!p.grouping.side_by_side) {
-      fetch(crew, Row<Bits>::of(p.input, row), keys, true, [](u32 i) { return i; });
-      crew.sync();
+      fetch(group, Row<Bits>::of(p.input, row), keys, true, [](u32 i) { return i; });
+      group.sync();
     }
-    const auto mine = keys.convert(crew, p.input.order);
-    crew.clear();
-    const auto range = crew.enclose(mine.low, mine.high);
-    const u32 nans = K::is_float(p.input.order) && range.high == K::LAST ? keys.count_last(crew) : 0;
-    const Census<typename K::Key> census(crew, keys, range.low, range.high, 0);
-    // Each lane works out one target's position, and later its result.
+    const auto mine = keys.convert(group, p.input.order);
+    group.reset();
+    const auto range = group.enclose(mine.low, mine.high);
+    const u32 nans = K::is_float(p.input.order) && range.high == K::LAST ? keys.count_last(group) : 0;
+    const CandidateRange<typename K::Key> all{range.low, range.high};
+    count_keys(group, keys, all, group.bin_count());
+    const auto sums = group.take_sums();
 
+    // Each lane works out one target's position, and later its result.
     bool searched = false;
     for (u32 first = SEVERAL ? blockIdx.x % p.copies : 0; first < targets; first += 32 * step) {
       const u32 t = first + lane_id() * step;
@@ -31,20 +33,22 @@ DEVICE void select_rows(const SelectParams& p) {
       for (u32 lane = 0; lane < 32 && first + lane * step < targets; lane++) {
         const u32 its = SEVERAL ? __shfl_sync(ALL_LANES, wanted, lane) : wanted;
         if (its == ~0u) continue;
-        if (searched) crew.sync(), crew.clear();
+        if (searched) {
+          group.sync();
+          group.reset();
+        }
         searched = true;
-        census.find(crew, its >> 1, crew.header().verdict);
-        crew.sync();
-        const auto found = find_rank(crew, keys, its >> 1, census.narrowed(crew.header().verdict));
-        const auto upper = its & 1 ? find_next(crew, keys, found) : found.key;
-        if (!SEVERAL || lane_id() == lane) answer.lower = found.key, answer.upper = upper;
+        const auto candidates = all.narrowed(group.bin_count(), group.find_bin(sums, its >> 1), all.high);
+        const auto found = find_rank(group, keys, its >> 1, candidates);
+        const auto upper = its & 1 ? find_next(group, keys, found) : found.key;
+        if (!SEVERAL || lane_id() == lane) answer = {found.key, upper};
       }
       // An index comes with one target, which is NaN only if the row holds one.
       if (!SEVERAL && p.targets.indices) {
-        if (!searched) crew.sync();
-        answer.index = keys.first_of(crew, answer.lower);
+        if (!searched) group.sync();
+        answer.index = keys.first_of(group, answer.lower);
       }
-      if (crew.rank() < 32 && t < targets) answer.write(p.input, p.targets, row, t, position);
+      if (group.rank() < 32 && t < targets) answer.write(p.input, p.targets, row, t, position);
     }
   });
 }

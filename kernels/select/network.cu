@@ -17,10 +17,17 @@ DEVICE void select_rows(const NetworkParams& p) {
     Key keys[N], sorted[N], greatest = 0;
 #pragma unroll
     for (int i = 0; i < N; i++) keys[i] = __ldg(global<const Bits>(start + p.offsets[i]));
-    K::convert_words(p.input.order, keys);
+    // Narrow values are bound by these instructions, and an integer needs only one.
+    if (K::WIDTH < 32 && p.input.order.kind == KIND_INTEGER) {
+#pragma unroll
+      for (Key& key : keys) key ^= Bits(p.input.order.always);
+    } else {
+      K::convert_words(p.input.order, keys);
+#pragma unroll
+      for (Key& key : keys) key = Bits(key);
+    }
 #pragma unroll
     for (int i = 0; i < N; i++) {
-      keys[i] = Bits(keys[i]);
       greatest = max(greatest, keys[i]);
       sorted[i] = i <= FEWER || i < n ? keys[i] : i < n + low_pads ? 0 : K::LAST;
     }
@@ -32,7 +39,8 @@ DEVICE void select_rows(const NetworkParams& p) {
     }
     sort(sorted, [](Key& a, Key& b, int) {
       const Key least = min(a, b);
-      b = max(a, b), a = least;
+      b = max(a, b);
+      a = least;
     });
 #pragma unroll 1
     for (u32 t = 0; t < (MEDIAN ? 1 : p.targets.count); t++) {
@@ -42,7 +50,7 @@ DEVICE void select_rows(const NetworkParams& p) {
         position = position_of(p.targets, t, n, nans);
 #pragma unroll
         for (int i = 0; i < N; i++) {
-          if (u32(position.rank) == i) answer.lower = sorted[i], answer.upper = sorted[i + 1 < N ? i + 1 : i];
+          if (u32(position.rank) == i) answer = {sorted[i], sorted[i + 1 < N ? i + 1 : i]};
         }
       }
       if (position.is_nan) answer.lower = answer.upper = K::LAST;

@@ -99,7 +99,7 @@ DEVICE void fetch_for_cluster(const Input& input, u64 first_row) {
   cluster_wait();
 }
 
-// Calls body(crew, row's number, where its keys go) for each row. Rows that lie side by side are there
+// Calls body(group, row's number, where its keys go) for each row. Rows that lie side by side are there
 // already. Each row goes to `copies` neighbouring blocks.
 template <class Bits, class Body>
 DEVICE void for_each_row(const Input& input, const Grouping& grouping, const SmallDivisor& copies,
@@ -107,7 +107,7 @@ DEVICE void for_each_row(const Input& input, const Grouping& grouping, const Sma
   const bool by_cluster = grouping.side_by_side == LOADED_BY_CLUSTER, by_warps = grouping.threads == 32;
   const u32 rows = by_warps ? blockDim.x / 32 : 1, mine = by_warps ? warp_id() : 0;
   uint4* const keys = dynamic_shared + mine * grouping.bytes / 16;
-  const Crew crew(grouping.threads, keys + grouping.key_bytes / 16);
+  const RankScratch group(grouping.threads, keys + grouping.key_bytes / 16);
   // A cluster's blocks stay together to the end.
   const u32 behind = by_cluster ? blockIdx.x % MOST_CLUSTER_BLOCKS : 0;
   for (u64 first = u64{blockIdx.x / copies} * rows; first - behind < input.rows;
@@ -117,7 +117,7 @@ DEVICE void for_each_row(const Input& input, const Grouping& grouping, const Sma
     } else if (grouping.side_by_side) {
       fetch_side_by_side<Bits>(input, grouping, first);
     }
-    if (first + mine < input.rows) body(crew, first + mine, keys);
-    crew.sync();
+    if (first + mine < input.rows) body(group, first + mine, keys);
+    group.sync();
   }
 }

@@ -1,23 +1,37 @@
 // Two pivots for each target, from a sample of the row.
 #pragma once
 
-#include "select/rank.cuh"
+#include "select/onchip.cuh"
+#include "select/sample.cuh"
 #include "select/targets.cuh"
 
-// One place from each of 2^log_count equal stretches of a row, scattered so that no period can match them.
-DEVICE u64 sample_place(u32 attempt, u32 i, u32 log_count, u64 n) {
-  u32 scatter = ((attempt << log_count) + i + 1) * 0x9e3779b9;
-  scatter = (scatter ^ scatter >> 15) * 0x85ebca6b;
-  return __umul64hi((u64{i} << 32 | (scatter ^ scatter >> 13)) << 32 - log_count, n);
+// Starts to bring a row's first sample, which an earlier launch drew, to the start of dynamic shared memory.
+template <class Bits>
+DEVICE void start_sample(const BracketParams& p, u64 number) {
+#pragma unroll 1
+  for (u32 i = threadIdx.x; i < p.sample_count / Keys<Bits>::LANES; i += blockDim.x)
+    copy_async(dynamic_shared + i, sample_address<Bits>(p, number) + 16 * i);
+  commit_copies();
+}
+
+// Waits for that, or else draws the attempt's sample. It ends with a barrier.
+template <class Bits>
+DEVICE void finish_sample(const BracketParams& p, const Row<Bits>& row, u32 attempt) {
+  await_copies<0>();
+  if (!p.samples || attempt > 0) {
+    fetch(Group<>{blockDim.x}, row, KeySpan<Bits>{dynamic_shared, p.sample_count}, false,
+          [&](u32 i) { return sample_place(p, attempt, i, row.n); });
+  }
+  __syncthreads();
 }
 
 // The rank in a sample that very likely bounds the target from below or above. It may be outside the sample.
 DEVICE int pivot_rank(const BracketParams& p, u32 attempt, u32 t, u64 n, u32 nans, bool is_high) {
   const Targets& targets = p.targets;
-  const u32 samples = 1 << p.log_samples;
+  const u32 samples = p.sample_count;
   const float sigmas = p.sigmas;
   const float m = targets.nan == NAN_SKIPPED ? samples - nans : samples;
-  const float share = (position_of(targets, t, n, 0).rank + 0.5f) / n;
+  const float share = __fdividef(position_of(targets, t, n, 0).rank + 0.5f, n);
   if (attempt < p.forced_misses) return share < 0.5f ? samples - 1 : 0;
   // The constant covers the skew near either end.
   const float margin = sigmas * sqrtf(m * share * fabsf(1 - share)) + sigmas * sigmas / 2;
@@ -27,9 +41,9 @@ DEVICE int pivot_rank(const BracketParams& p, u32 attempt, u32 t, u64 n, u32 nan
 // Narrows the ranges of the `vague` lanes, each towards the lane's rank. The ranges are equal or apart, so
 // they share the bins, and one round of barriers serves them all. All warps of the block hold the same lanes.
 template <class Bits, class Key>
-DEVICE void narrow_pivots(const Crew& block, const KeySpan<Bits>& sample, u32 vague, u32 rank,
-                          Narrowed<Key>& near) {
-  __shared__ Verdict verdicts[2 * MOST_BRACKETS];
+DEVICE void narrow_pivots(const RankScratch& block, const KeySpan<Bits>& sample, u32 vague, u32 rank,
+                          CandidateRange<Key>& near) {
+  __shared__ RankBin bins_found[2 * MOST_BRACKETS];
   const u32 lane = lane_id();
   const bool is_vague = vague >> lane & 1;
   // The first lane that has a range leads it.
@@ -39,23 +53,24 @@ DEVICE void narrow_pivots(const Crew& block, const KeySpan<Bits>& sample, u32 va
   u32 first_bin = 0, start = 0;
 #pragma unroll 1
   for (u32 rest = leaders, bins = 0; rest; bins += bin_count) {
-    const u32 next = pop_bit(rest), count = __shfl_sync(ALL_LANES, near.count, next);
-    Binning<Key>(__shfl_sync(ALL_LANES, near.low, next), __shfl_sync(ALL_LANES, near.high, next), bin_count)
-        .count(block, sample, bins);
-    if (next < leader) first_bin += bin_count, start += count;
+    const u32 next = pop_bit(rest), count = __shfl_sync(ALL_LANES, near.inside, next);
+    const CandidateRange<Key> range{__shfl_sync(ALL_LANES, near.low, next),
+                                    __shfl_sync(ALL_LANES, near.high, next)};
+    count_keys(block, sample, range, bin_count, bins);
+    if (next >= leader) continue;
+    first_bin += bin_count;
+    start += count;
   }
-  Tally tally;
-  tally.take(block, 0);
+  const auto sums = block.take_sums();
 #pragma unroll 1
   for (u32 rest = vague; rest;) {
     const u32 next = pop_bit(rest);
-    tally.find(block, __shfl_sync(ALL_LANES, start + rank - near.below, next), verdicts[next]);
+    sums.find(threadIdx.x, __shfl_sync(ALL_LANES, start + rank - near.below, next), bins_found[next]);
   }
   __syncthreads();
   if (!is_vague) return;
-  const Verdict found = verdicts[lane];
-  near = Binning<Key>(near.low, near.high, bin_count)
-             .narrowed({found.bin - first_bin, found.before - start + near.below, found.inside});
+  const RankBin found = bins_found[lane];
+  near = near.narrowed(bin_count, {found.bin - first_bin, found.before - start, found.inside}, near.high);
 }
 
 // The pivot that is most often in the sample, if it makes up a 16th of it and is not NaN.
@@ -66,15 +81,16 @@ struct Frequent {
 };
 
 // All threads of the block call it, with the sample at the start of dynamic shared memory. It calls
-// found(target, whether it is the high one, key) in one thread for each pivot.
+// found(target, whether it is the high one, key, the nearest key within the sample's range) in one thread for
+// each pivot.
 template <class Bits, class Give>
 DEVICE Frequent<typename Keys<Bits>::Key> find_pivots(const BracketParams& p, u32 attempt, u64 n, u32 targets,
                                                       Give found) {
   using K = Keys<Bits>;
   using Key = typename K::Key;
-  const KeySpan<Bits> sample{dynamic_shared, 1u << p.log_samples};
-  const Crew block(blockDim.x, dynamic_shared + p.scratch_packet, 2 * MOST_BINS);
-  block.clear();
+  const KeySpan<Bits> sample{dynamic_shared, p.sample_count};
+  const RankScratch block(blockDim.x, dynamic_shared + p.scratch_packet, 2 * MOST_BINS);
+  block.reset();
   const auto mine = sample.convert(block, p.input.order);
   const auto range = block.enclose(mine.low, mine.high);
   const u32 nans = K::is_float(p.input.order) && range.high == K::LAST ? sample.count_last(block) : 0;
@@ -83,16 +99,17 @@ DEVICE Frequent<typename Keys<Bits>::Key> find_pivots(const BracketParams& p, u3
   const u32 of_lane = lesser(lane_id(), 2 * targets - 1);
   const int rank = pivot_rank(p, attempt, of_lane / 2, n, nans, of_lane % 2);
   const bool exists = lane_id() < 2 * targets && u32(rank) < sample.count;
-  // A pivot need not be exact, unless it is a frequent value. The slack widens a bracket by about a tenth.
-  const u32 enough = 1 << p.log_samples / 2;
-  Narrowed<Key> near{range.low, range.high, 0, sample.count};
-  while (const u32 vague = __ballot_sync(ALL_LANES, exists && near.low < near.high && near.count > enough))
+  // A pivot need not be exact, unless it is a frequent value.
+  const u32 enough = p.pivot_slack;
+  CandidateRange<Key> near{range.low, range.high, 0, sample.count};
+  while (const u32 vague = __ballot_sync(ALL_LANES, exists && near.low < near.high && near.inside > enough))
     narrow_pivots(block, sample, vague, rank, near);
   if (threadIdx.x < 2 * targets) {
     const bool is_high = threadIdx.x % 2;
-    found(threadIdx.x / 2, is_high, !exists ? (rank < 0 ? 0 : K::LAST) : is_high ? near.high : near.low);
+    const Key nearest = is_high ? near.high : near.low, outermost = rank < 0 ? 0 : K::LAST;
+    found(threadIdx.x / 2, is_high, exists ? nearest : outermost, nearest);
   }
-  const u32 repeats = exists && near.low == near.high && !(nans && near.low == K::LAST) ? near.count : 0;
+  const u32 repeats = exists && near.low == near.high && !(nans && near.low == K::LAST) ? near.inside : 0;
   const u32 most = ~warp_min(~(repeats * 32 + lane_id()));
   return {most / 32 >= sample.count / 16, __shfl_sync(ALL_LANES, near.low, most % 32)};
 }

@@ -2,38 +2,20 @@
 // range a thousandfold. The keys that remain move to a short list, and the last few are ranked by a warp.
 #pragma once
 
-#include "common/group.cuh"
-#include "common/keys.cuh"
-#include "common/verdict.cuh"
+#include "common/histogram.cuh"
 
-// A group with its scratch.
-struct Crew : Group<> {
-  struct Header {
-    Verdict verdict;
-    u32 cursors[2];
-    // Counts the keys outside a histogram, which costs less than a branch around them.
-    u32 outside;
-  };
-  static_assert(sizeof(Header) <= SCRATCH_HEADER_BYTES);
+// A group's histogram, and after it room for a short list of keys.
+struct RankScratch : GroupHistogram<8> {
+  DEVICE RankScratch(u32 size, void* scratch, u32 most_bins = MOST_BINS)
+      : GroupHistogram(size, scratch, most_bins) {}
 
-  u32 most_bins;
-
-  DEVICE Crew(u32 size, void* scratch, u32 most_bins = MOST_BINS)
-      : Group<>{size, static_cast<u64*>(scratch) + SCRATCH_HEADER_BYTES / 8}, most_bins(most_bins) {}
-
-  DEVICE u32 bin_count() const { return lesser(8 * size, most_bins); }
-  DEVICE Header& header() const { return *reinterpret_cast<Header*>(mail - SCRATCH_HEADER_BYTES / 8); }
-  DEVICE uint4* bins() const { return reinterpret_cast<uint4*>(mail) + warps() * SCRATCH_WARP_BYTES / 16; }
-  DEVICE uint4* list() const { return bins() + bin_count() / 4; }
-  DEVICE uint4* end() const { return list() + size * LIST_BYTES_PER_THREAD / 16; }
-
-  DEVICE bool has_bins() const { return 8 * rank() < bin_count(); }
-  DEVICE uint4* my_bins() const { return bins() + 2 * rank(); }
+  DEVICE uint4* list() const { return static_cast<uint4*>(end()); }
+  DEVICE u32& cursor(u32 which) const { return header().counters[which]; }
 
   // Empties the bins and the cursors.
-  DEVICE void clear() const {
-    if (has_bins()) my_bins()[0] = my_bins()[1] = uint4{};
-    if (rank() < 2) header().cursors[rank()] = 0;
+  DEVICE void reset() const {
+    clear();
+    if (rank() < 2) cursor(rank()) = 0;
   }
 };
 
@@ -141,107 +123,54 @@ struct Found {
   bool has_next;
 };
 
-// A range that holds a rank: how many keys are below it, and how many inside.
-template <class Key>
-struct Narrowed {
-  Key low, high;
-  u32 below, count;
-};
-
-// A range of keys, cut into bins of 2^shift.
-template <class Key>
-struct Binning {
-  Key low, high;
-  u32 shift;
-
-  DEVICE Binning(Key low, Key high, u32 bin_count)
-      : low(low), high(high), shift(shift_for(high - low, bin_count)) {}
-
-  // Counts the range's keys in the crew's bins, from `first_bin` on.
-  template <class Bits>
-  DEVICE void count(const Crew& crew, const KeySpan<Bits>& keys, u32 first_bin = 0) const {
-    u32* const bins = reinterpret_cast<u32*>(crew.bins()) + first_bin;
-    keys.for_each(crew, [&](Key key, u32) {
-      atomicAdd(key - low <= high - low ? bins + u32(key - low >> shift) : &crew.header().outside, 1);
-    });
-  }
-
-  DEVICE Narrowed<Key> narrowed(const Verdict& verdict) const {
-    const Key start = low + (Key{verdict.bin} << shift);
-    return {start, start + lesser<Key>(high - start, (Key{1} << shift) - 1), verdict.before, verdict.inside};
-  }
-};
-
-// What a crew has counted, of which each thread holds eight bins. It serves any number of ranks.
-class Tally {
-  u32 before, totals[8] = {};
-
- public:
-  // Takes the counts out of the bins.
-  DEVICE void take(const Crew& crew, u32 below) {
-    crew.sync();
-    u32 sum = 0;
-    if (crew.has_bins()) {
-      const uint4 a = crew.my_bins()[0], b = crew.my_bins()[1];
-      crew.my_bins()[0] = crew.my_bins()[1] = uint4{};
-#pragma unroll
-      for (int i = 0; i < 8; i++) totals[i] = sum += Keys<u32>::lane(i < 4 ? a : b, i % 4);
-    }
-    before = below + crew.sum_before(sum);
-  }
-
-  // One of the crew's threads writes the verdict. A barrier must follow.
-  DEVICE void find(const Crew& crew, u32 rank, Verdict& to) const {
-    Verdict::find(totals, crew.rank(), before, rank + 1, to);
-  }
-};
-
-// A histogram of the keys in a range. The crew's bins are empty before and after.
-template <class Key>
-struct Census : Binning<Key>, Tally {
-  template <class Bits>
-  DEVICE Census(const Crew& crew, const KeySpan<Bits>& keys, Key low, Key high, u32 below)
-      : Binning<Key>(low, high, crew.bin_count()) {
-    this->count(crew, keys);
-    take(crew, below);
-  }
-};
+// Counts the keys of a range in `bin_count` of the histogram's bins, from `first_bin` on.
+template <class Bits, class Key>
+DEVICE void count_keys(const RankScratch& group, const KeySpan<Bits>& keys, const CandidateRange<Key>& range,
+                       u32 bin_count, u32 first_bin = 0) {
+  const u32 shift = range.shift(bin_count);
+  u32* const bins = group.bins + first_bin;
+  keys.for_each(group, [&](Key key, u32) {
+    const Key offset = key - range.low;
+    atomicAdd(offset <= range.high - range.low ? bins + u32(offset >> shift) : &group.header().outside, 1);
+  });
+}
 
 // Narrows a range that holds this rank until it is one key or holds at most `enough`. `keys` may become a
-// list of fewer. The crew is clear before and after.
+// list of fewer. The group is reset before and after.
 template <class Bits, class Key>
-DEVICE Narrowed<Key> narrow_to_rank(const Crew& crew, KeySpan<Bits>& keys, u32 rank, Narrowed<Key> range,
-                                    u32 enough) {
+DEVICE CandidateRange<Key> narrow_to_rank(const RankScratch& group, KeySpan<Bits>& keys, u32 rank,
+                                          CandidateRange<Key> range, u32 enough) {
   using K = Keys<Bits>;
-  while (range.low < range.high && range.count > enough) {
-    const u32 room = crew.size * LIST_BYTES_PER_THREAD / sizeof(Bits);
-    if (range.count <= room && keys.packet_count() * K::LANES > room) {
-      const KeySpan<Bits> list{crew.list(), range.count};
-      keys.collect(crew, range.low, range.high, &crew.header().cursors[0], room,
+  while (range.low < range.high && range.inside > enough) {
+    const u32 room = group.size * LIST_BYTES_PER_THREAD / sizeof(Bits);
+    if (range.inside <= room && keys.packet_count() * K::LANES > room) {
+      const KeySpan<Bits> list{group.list(), range.inside};
+      keys.collect(group, range.low, range.high, &group.cursor(0), room,
                    [&](u32 slot, u32 at) { list[slot] = keys[at]; });
-      if (list.count + crew.rank() < list.packet_count() * K::LANES) list[list.count + crew.rank()] = K::LAST;
+      if (list.count + group.rank() < list.packet_count() * K::LANES)
+        list[list.count + group.rank()] = K::LAST;
       keys = list;
-      crew.sync();
-      if (crew.rank() == 0) crew.header().cursors[0] = 0;
+      group.sync();
+      if (group.rank() == 0) group.cursor(0) = 0;
     }
-    const Census<Key> census(crew, keys, range.low, range.high, range.below);
-    census.find(crew, rank, crew.header().verdict);
-    crew.sync();
-    range = census.narrowed(crew.header().verdict);
+    count_keys(group, keys, range, group.bin_count());
+    range =
+        range.narrowed(group.bin_count(), group.find_bin(group.take_sums(), rank - range.below), range.high);
   }
   return range;
 }
 
-// The crew must have been cleared.
+// The group must have been reset.
 template <class Bits, class Key>
-DEVICE Found<Key> find_rank(const Crew& crew, KeySpan<Bits> keys, u32 rank, Narrowed<Key> range) {
-  const auto [low, high, below, at_most] = narrow_to_rank(crew, keys, rank, range, 32);
+DEVICE Found<Key> find_rank(const RankScratch& group, KeySpan<Bits> keys, u32 rank,
+                            CandidateRange<Key> range) {
+  const auto [low, high, below, at_most] = narrow_to_rank(group, keys, rank, range, 32);
   // The count is too high only for LAST, where the next key is the same anyway.
   if (low == high) return {low, low, below + at_most > rank + 1};
-  Key* const few = reinterpret_cast<Key*>(crew.bins());
-  u32& count = crew.header().cursors[1];
-  keys.collect(crew, low, high, &count, 32, [&](u32 slot, u32 at) { few[slot] = keys[at]; });
-  crew.sync();
+  Key* const few = reinterpret_cast<Key*>(group.bins);
+  u32& count = group.cursor(1);
+  keys.collect(group, low, high, &count, 32, [&](u32 slot, u32 at) { few[slot] = keys[at]; });
+  group.sync();
   const Key mine = warp_sort(lane_id() < count ? few[lane_id()] : Keys<Bits>::LAST);
   const u32 lane = rank - below;
   return {__shfl_sync(ALL_LANES, mine, lane), __shfl_sync(ALL_LANES, mine, lane + 1), lane + 1 < count};
@@ -249,9 +178,9 @@ DEVICE Found<Key> find_rank(const Crew& crew, KeySpan<Bits> keys, u32 rank, Narr
 
 // The key of the rank after the one that was found.
 template <class Bits, class Key>
-DEVICE Key find_next(const Crew& crew, KeySpan<Bits> keys, const Found<Key>& found) {
+DEVICE Key find_next(const RankScratch& group, KeySpan<Bits> keys, const Found<Key>& found) {
   if (found.has_next) return found.next;
   Key next = Keys<Bits>::LAST;
-  keys.for_each(crew, [&](Key key, u32) { next = key > found.key ? lesser(next, key) : next; });
-  return crew.least(next);
+  keys.for_each(group, [&](Key key, u32) { next = key > found.key ? lesser(next, key) : next; });
+  return group.least(next);
 }

@@ -151,22 +151,23 @@ template <class Bits>
 struct Course {
   using T = Tile<Bits>;
   Row<Bits> row;
-  // The warp takes tiles first, first + step, and so on.
-  u32 first, step;
+  // The warp takes tiles first, first + step, and so on, before `limit`.
+  u32 first, step, limit;
 
   DEVICE u32 lead() const { return row.layout ? 0 : row.address % 16 / sizeof(Bits); }
   DEVICE u64 end() const { return row.n + lead(); }
-  DEVICE u64 start_of(u32 turn) const { return (first + u64{turn} * step) * T::WARP_VALUES; }
 
   // A position counts the values that the warp has passed.
   DEVICE u64 index_at(u32 position) const {
-    return start_of(position / T::WARP_VALUES) + position % T::WARP_VALUES - lead();
+    const u32 tile = first + position / T::WARP_VALUES * step;
+    return u64{tile} * T::WARP_VALUES + position % T::WARP_VALUES - lead();
   }
 
   // Asks L2 for the block's first tiles.
   DEVICE void prefetch(u32 turns) const {
     if (threadIdx.x >= turns) return;
-    row.stretch(start_of(threadIdx.x), blockDim.x / 32 * T::WARP_VALUES).prefetch();
+    const u64 tile = first + u64{threadIdx.x} * step;
+    row.stretch(tile * T::WARP_VALUES, blockDim.x / 32 * T::WARP_VALUES).prefetch();
   }
 
   // Starts to load a tile that may be partial or strided. The values that do not exist are left as they were.
@@ -210,11 +211,13 @@ template <class Bits, u32 QUEUE_LENGTH, class Pick, class Take, class Done>
 DEVICE void sweep(const Course<Bits>& course, int stages, u16 (&queue)[QUEUE_LENGTH], Pick pick, Take take,
                   Done is_done) {
   using T = Tile<Bits>;
-  const u32 lane = lane_id(), tiles = ceil_div(course.end(), T::WARP_VALUES);
+  const u32 lane = lane_id(), tiles = lesser<u64>(ceil_div(course.end(), T::WARP_VALUES), course.limit);
   // The plain tiles, which are whole and contiguous, start with the first or the second.
   const u32 first_plain = course.lead() != 0;
   const u32 plain_tiles =
-      course.row.layout ? 0 : greater<u64>(course.end() / T::WARP_VALUES, first_plain) - first_plain;
+      course.row.layout
+          ? 0
+          : greater(lesser<u32>(course.end() / T::WARP_VALUES, tiles), first_plain) - first_plain;
   const u64 lane_address = (course.row.address & ~u64{15}) + lane * 16;
   u32 loading = course.first, number = loading - stages * course.step;
 #pragma unroll 1
@@ -228,7 +231,8 @@ DEVICE void sweep(const Course<Bits>& course, int stages, u16 (&queue)[QUEUE_LEN
         exists = T::first_places(lesser<u64>(course.end() - u64{number} * T::WARP_VALUES, T::WARP_VALUES));
         if (number == 0) exists &= ~T::first_places(course.lead());
       }
-      stages == 1 ? await_copies<0>() : await_copies<1>();
+      if (stages == 1) await_copies<0>();
+      await_copies<1>();
       __syncwarp();
       auto picked = pick(T{stage + lane}, exists, turn * T::WARP_VALUES);
       // A few picks are queued, so that every lane has one to take. Many keep the lanes busy as they are.

@@ -2,7 +2,7 @@
 // ends with a barrier.
 #pragma once
 
-#include "common/panel.cuh"
+#include "common/histogram.cuh"
 
 template <class Key>
 struct alignas(2 * sizeof(Key)) Entry {
@@ -16,7 +16,7 @@ struct alignas(2 * sizeof(Key)) Entry {
 
 template <class Key, class P, class Array>
 class Arranger {
-  const P& panel;
+  const P& histogram;
   const Array& keys;
   u16* const positions;
   const u32 count;
@@ -27,13 +27,14 @@ class Arranger {
 
   // Each counts those that precede it. Spare threads share its comparisons.
   DEVICE void by_counting() const {
-    auto* const entries = static_cast<Entry<Key>*>(__builtin_assume_aligned(panel.bins, 16));
-    for (u32 i = panel.rank(); i < ceil_div(count, 4) * 4; i += panel.size)
+    auto* const entries = static_cast<Entry<Key>*>(__builtin_assume_aligned(histogram.bins, 16));
+    for (u32 i = histogram.rank(); i < ceil_div(count, 4) * 4; i += histogram.size)
       entries[i] = i < count ? entry(positions[i]) : Entry<Key>{~Key{0}, ~Key{0}};
-    panel.sync();
-    const u32 log_split = lesser(greater<int>(bit_width(panel.size - 1) - bit_width(count - 1), 0), 3),
+    histogram.sync();
+    const u32 log_split = lesser(greater<int>(bit_width(histogram.size - 1) - bit_width(count - 1), 0), 3),
               split = 1 << log_split;
-    for (u32 first = (panel.rank() & ~31) >> log_split; first < count; first += panel.size >> log_split) {
+    for (u32 first = (histogram.rank() & ~31) >> log_split; first < count;
+         first += histogram.size >> log_split) {
       const u32 i = first + (lane_id() >> log_split), share = lane_id() & split - 1;
       const Entry<Key> mine = entries[lesser(i, count - 1)];
       u32 rank = 0;
@@ -47,7 +48,7 @@ class Arranger {
         rank += __shfl_xor_sync(ALL_LANES, rank, distance);
       if (i < count && share == 0) positions[rank] = mine.position;
     }
-    panel.sync();
+    histogram.sync();
   }
 
   // A histogram groups them, and each counts only within its bin. It declines if the bins are crowded.
@@ -56,34 +57,36 @@ class Arranger {
     const u32 crowd = 12 + 10 * bit_width((count - 1) / RUN);
     const auto for_each = [&](auto visit) {
 #pragma unroll 1
-      for (u32 i = panel.rank(); i < count; i += panel.size) visit(i);
+      for (u32 i = histogram.rank(); i < count; i += histogram.size) visit(i);
     };
     Range<Key> range{~Key{0}, 0};
     for_each([&](u32 i) {
       const Key key = keys[positions[i]];
       range = {min(range.low, key), max(range.high, key)};
     });
-    panel.clear();
-    range = panel.enclose(range.low, range.high);
+    histogram.clear();
+    range = histogram.enclose(range.low, range.high);
     // They arrive in the order of their positions.
     if (range.low == range.high) return true;
-    const u32 shift = shift_for(range.high - range.low, panel.bin_count());
-    const auto bin_of = [&](u32 position) { return panel.bins + u32(keys[position] - range.low >> shift); };
+    const u32 shift = shift_for(range.high - range.low, histogram.bin_count());
+    const auto bin_of = [&](u32 position) {
+      return histogram.bins + u32(keys[position] - range.low >> shift);
+    };
     for_each([&](u32 i) { atomicAdd(bin_of(positions[i]), 1); });
-    panel.sync();
-    if (panel.turn_into_starts() > crowd * count) return false;
+    histogram.sync();
+    if (histogram.turn_into_starts() > crowd * count) return false;
     for_each([&](u32 i) { grouped[atomicAdd(bin_of(positions[i]), 1)] = positions[i]; });
-    panel.sync();
+    histogram.sync();
     for_each([&](u32 i) {
       const Entry<Key> mine = entry(grouped[i]);
       const u32* const bin = bin_of(mine.position);
-      const u32 start = bin == panel.bins ? 0 : bin[-1], end = *bin;
+      const u32 start = bin == histogram.bins ? 0 : bin[-1], end = *bin;
       u32 rank = start;
 #pragma unroll 1
       for (u32 other = start; other < end; other++) rank += entry(grouped[other]).precedes(mine);
       positions[rank] = mine.position;
     });
-    panel.sync();
+    histogram.sync();
     return true;
   }
 
@@ -117,7 +120,8 @@ class Arranger {
     const u32 passes = bit_width((count - 1) / RUN);
     u16 *from = passes % 2 ? spare : positions, *to = passes % 2 ? positions : spare;
 #pragma unroll 1
-    for (u32 first = panel.rank() * EACH; first - lane_id() * EACH < count; first += panel.size * EACH) {
+    for (u32 first = histogram.rank() * EACH; first - lane_id() * EACH < count;
+         first += histogram.size * EACH) {
       Entry<Key> mine[EACH];
 #pragma unroll
       for (u32 i = 0; i < EACH; i++)
@@ -128,11 +132,11 @@ class Arranger {
         if (first + i < count) from[first + i] = mine[i].position;
       }
     }
-    panel.sync();
+    histogram.sync();
 #pragma unroll 1
     for (u32 run = RUN; run < count; run *= 2) {
 #pragma unroll 2
-      for (u32 i = panel.rank(); i < count; i += panel.size) {
+      for (u32 i = histogram.rank(); i < count; i += histogram.size) {
         const Entry<Key> mine = entry(from[i]);
         const u32 other = i & ~(run - 1) ^ run, end = lesser(other + run, count);
         u32 at = other;
@@ -141,25 +145,25 @@ class Arranger {
         }
         to[(i & ~run) + at - other] = mine.position;
       }
-      panel.sync();
+      histogram.sync();
       u16* const merged = to;
       to = from, from = merged;
     }
   }
 
  public:
-  DEVICE Arranger(const P& panel, const Array& keys, u16* positions, u32 count)
-      : panel(panel), keys(keys), positions(positions), count(count) {}
+  DEVICE Arranger(const P& histogram, const Array& keys, u16* positions, u32 count)
+      : histogram(histogram), keys(keys), positions(positions), count(count) {}
 
-  // The positions rise, and a thread has written the keys of every `panel.size`-th from its rank. It uses the
-  // panel's bins, and `spare`, which is as long as the positions.
+  // The positions rise, and a thread has written the keys of every `histogram.size`-th from its rank. It uses
+  // the histogram's bins, and `spare`, which is as long as the positions.
   DEVICE void sort(u16* spare) const {
     // Counting is quadratic, but has the fewest barriers.
-    if (count * count <= 64 * panel.size && count * sizeof(Entry<Key>) <= panel.bin_count() * 4)
+    if (count * count <= 64 * histogram.size && count * sizeof(Entry<Key>) <= histogram.bin_count() * 4)
       return by_counting();
     // One run that is more than half full takes no longer than the bins at their best.
     if (count > RUN / 2 && count <= RUN) {
-      panel.sync();
+      histogram.sync();
     } else if (by_bins(spare)) {
       return;
     }
@@ -168,6 +172,6 @@ class Arranger {
 };
 
 template <class Bits, class P, class Array>
-DEVICE void arrange(const P& panel, const Array& keys, u16* positions, u32 count, u16* spare) {
-  Arranger<typename Keys<Bits>::Key, P, Array>(panel, keys, positions, count).sort(spare);
+DEVICE void arrange(const P& histogram, const Array& keys, u16* positions, u32 count, u16* spare) {
+  Arranger<typename Keys<Bits>::Key, P, Array>(histogram, keys, positions, count).sort(spare);
 }

@@ -1,11 +1,11 @@
 // What the kernels share that choose a row's top k within one block: the choice, and writing it out.
 #pragma once
 
-#include "common/held.cuh"
+#include "common/thread_keys.cuh"
 #include "topk/arrange.cuh"
 #include "topk/results.cuh"
 
-// A group's shared memory: the stage, the panel, and the chosen positions. Sorting takes room for as many
+// A group's shared memory: the stage, the histogram, and the chosen positions. Sorting takes room for as many
 // again.
 template <class Bits, int PACKETS, int BINS, bool NAMED>
 struct Chooser {
@@ -14,11 +14,11 @@ struct Chooser {
   using S = Stage<Bits, PACKETS>;
 
   const S stage;
-  const Panel<BINS, NAMED> panel;
-  u16* const chosen = static_cast<u16*>(panel.end());
+  const GroupHistogram<BINS, NAMED> histogram;
+  u16* const chosen = static_cast<u16*>(histogram.end());
 
   DEVICE Chooser(uint4* memory, u32 threads, u32 key_bytes)
-      : stage{memory}, panel(threads, memory + key_bytes / 16) {}
+      : stage{memory}, histogram(threads, memory + key_bytes / 16) {}
 
   struct Choice {
     // No chosen key is above it.
@@ -29,19 +29,22 @@ struct Chooser {
   // Lists the k best of the stage's values in `chosen`. No key of theirs is above `bound`. If at most `most`
   // keys are within that, it lists them all instead, which is quicker.
   DEVICE Choice choose(const Order& order, u32 count, u32 k, Key bound = K::LAST, u32 most = 0) const {
-    const Held<Bits, PACKETS> held(stage, order, panel.rank(), count);
+    const ThreadKeys<Bits, PACKETS> own_keys(stage, order, histogram.rank(), count);
     if (most && bound < K::LAST) {
-      if (const u32 all = held.list_up_to(panel, bound, most, chosen); all <= most) return {bound, all};
+      if (const u32 all = own_keys.list_up_to(histogram, bound, most, chosen); all <= most)
+        return {bound, all};
     }
-    panel.clear();
+    histogram.clear();
     // If k threads have keys, the worst of their best keys bounds the k-th.
-    const auto mine = held.range();
+    const auto mine = own_keys.range();
     const auto range =
-        panel.enclose(mine.low, (k - 1) * S::RUN < count ? min(mine.low, mine.high) : mine.high);
-    const auto cut = held.narrow(panel, Cut<Key>{range.low, min(range.high, bound)}, k,
-                                 [&](u32 rank) { return panel.judge(rank); });
-    held.list(panel, cut, cut.is_clean(k), [&](u32, u32) { return k - cut.below; }, chosen);
-    return {cut.high, k};
+        histogram.enclose(mine.low, (k - 1) * S::RUN < count ? min(mine.low, mine.high) : mine.high);
+    const auto candidates =
+        own_keys.narrow(histogram, CandidateRange<Key>{range.low, min(range.high, bound)}, k);
+    own_keys.list(
+        histogram, candidates, candidates.is_clean(k), [&](u32, u32) { return k - candidates.below; },
+        chosen);
+    return {candidates.high, k};
   }
 
   // Writes a row's results: the best k of `count` chosen values, of which the one at position i has index(i),
@@ -52,17 +55,18 @@ struct Chooser {
     const RowResults<Bits> results(p.results, p.input.order, row, number);
     if (p.results.sorted && count > 1) {
 #pragma unroll 1
-      for (u32 i = panel.rank(); i < count; i += panel.size)
+      for (u32 i = histogram.rank(); i < count; i += histogram.size)
         stage[chosen[i]] = K::of(p.input.order, stage[chosen[i]]);
-      arrange<Bits>(panel, stage, chosen, count, chosen + count);
+      arrange<Bits>(histogram, stage, chosen, count, chosen + count);
 #pragma unroll 1
-      for (u32 i = panel.rank(); i < k; i += panel.size) results.write(i, stage[chosen[i]], index(chosen[i]));
+      for (u32 i = histogram.rank(); i < k; i += histogram.size)
+        results.write(i, stage[chosen[i]], index(chosen[i]));
     } else {
       results.store_all(
-          panel.rank(), panel.size, k, [&](u32 i) { return stage[chosen[i]]; },
+          histogram.rank(), histogram.size, k, [&](u32 i) { return stage[chosen[i]]; },
           [&](u32 i) { return index(chosen[i]); });
     }
-    results.pad(panel.rank(), panel.size);
+    results.pad(histogram.rank(), histogram.size);
   }
 };
 

@@ -49,10 +49,10 @@ DEVICE void sort_tiles(const SortParams& p) {
   __shared__ uint4 scratch[SCRATCH_BYTES / 16];
   __shared__ Bits keys[SORT_TILE];
   __shared__ u16 positions[SORT_TILE], spare[SORT_TILE];
-  const Panel<LONG_RUN_BINS, false> panel(SORT_THREADS, scratch);
+  const GroupHistogram<LONG_RUN_BINS, false> histogram(SORT_THREADS, scratch);
   Sorter<Bits>::for_each_tile(p, [&](const Sorter<Bits>& sorter, u64 start, u32 count) {
     for (u32 i = threadIdx.x; i < count; i += blockDim.x) keys[i] = sorter.key(start + i), positions[i] = i;
-    arrange<Bits>(panel, keys, positions, count, spare);
+    arrange<Bits>(histogram, keys, positions, count, spare);
     for (u32 i = threadIdx.x; i < count; i += blockDim.x)
       sorter.move(start + positions[i], start + i, keys[positions[i]]);
   });

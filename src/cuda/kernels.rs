@@ -77,9 +77,11 @@ modules! {
         "short_8" "short_16" "short_32" "short_64" "long_8" "long_16" "long_32" "long_64"
     ];
     SELECT_DIGITS = "select_digits" ["8" "16" "32" "64"];
+    COMMON_CLEAR = "common_clear" ["stripes"];
+    SELECT_SAMPLE = "select_sample" ["8" "16" "32" "64"];
     SELECT_BRACKET = "select_bracket" ["8" "16" "32" "64"];
     SELECT_COLUMNS = "select_columns" [
-        "pivots_8" "pivots_16" "pivots_32" "pivots_64" "sift_8" "sift_16" "sift_32" "sift_64"
+        "pivots_8" "pivots_16" "pivots_32" "pivots_64" "filter_8" "filter_16" "filter_32" "filter_64"
     ];
     SELECT_BRACKETS = "select_brackets" ["8" "16" "32" "64"];
     BATCHNORM_WHOLE = "batchnorm_whole" [

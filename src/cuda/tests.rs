@@ -6,6 +6,7 @@ use super::params::common::{
     Input, MOST_CLUSTER_BLOCKS, SPREAD_BINS, SPREAD_ROUND_BYTES, SPREAD_SLOT_BYTES, Sharing, SurvivorTable,
 };
 use super::params::select::*;
+use super::params::team::Stripes;
 use super::params::topk::*;
 use super::plan::{self, Gpu, Launch, Schedule, Workspace};
 use crate::abi::arbitrary::{Accepted, request};
@@ -114,8 +115,8 @@ fn list_pieces(p: &BracketParams, lists: u64, size: u64) -> Vec<Piece> {
     let candidates = lists * u64::from(p.list_capacity);
     vec![
         (p.lists, candidates * size),
-        (p.positions, if p.targets.indices == 0 { 0 } else { candidates * 4 }),
-        (p.sifted, (lists + 1) * size_of::<Sifted>() as u64),
+        (p.list_indices, candidates * 4),
+        (p.columns, (lists + 1) * size_of::<Column>() as u64),
     ]
 }
 
@@ -130,9 +131,9 @@ fn sharing_piece(launch: &Launch, sharing: Sharing, teams: u64, n: u64, size: u6
     let (blocks, stretch) = (u64::from(sharing.blocks.value), u64::from(sharing.stretch));
     assert!(blocks * stretch >= n && u64::from(launch.blocks) == blocks * teams);
     assert!(stretch <= u64::from(launch.threads) * (128 / size).min(32), "the threads hold a stretch");
-    if launch.schedule == Schedule::Cooperative {
+    if sharing.memory != 0 {
         assert!((blocks - 1) * stretch < n && blocks < 256 && launch.threads >= 256);
-        let rounds = (8 * size).div_ceil(SPREAD_BINS.ilog2().into());
+        let rounds = 1 + (8 * size).div_ceil(SPREAD_BINS.ilog2().into());
         let slots = blocks.next_multiple_of(2) * u64::from(SPREAD_SLOT_BYTES);
         assert!(u64::from(sharing.pitch) >= slots + rounds * u64::from(SPREAD_ROUND_BYTES));
     }
@@ -142,19 +143,19 @@ fn sharing_piece(launch: &Launch, sharing: Sharing, teams: u64, n: u64, size: u6
 fn bracket_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
     let p: BracketParams = read(&launch.parameters);
     let blocks = u64::from(launch.blocks);
-    let (teams, warps) = (blocks / u64::from(p.parts), blocks * u64::from(launch.threads / 32));
-    assert!(p.parts == 1 || teams == p.input.rows && p.boards != 0, "a team of blocks takes one row");
-    assert!(p.parts == 1 || (p.progress == 0) == (launch.schedule == Schedule::Cooperative));
-    assert!(p.input.n.div_ceil(p.parts.into()) <= 1 << 31, "a block counts in 32 bits");
+    let (teams, warps) =
+        (if p.roll == 0 { blocks } else { p.input.rows }, blocks * u64::from(launch.threads / 32));
+    assert!(p.roll != 0 || blocks <= p.input.rows && p.input.n < 1 << 30, "a lone block counts in 32 bits");
+    assert!(p.samples == 0 || p.samples == p.gathered && p.gather_pitch >= p.sample_count);
     assert!(p.gather_pitch >= p.targets.count * p.gather_capacity);
     let bins = if p.targets.count > 1 { MOST_BRACKETS << LOG_BINS_FOR_EACH } else { 1 << LOG_BINS_FOR_ONE };
-    let mut pieces = list_pieces(&p, if p.sifted == 0 { warps } else { p.input.rows }, size);
-    assert!(p.survivors.room == 0 || p.sifted == 0, "only a sweep keeps survivors");
+    let mut pieces = list_pieces(&p, if p.columns == 0 { warps } else { p.input.rows }, size);
+    assert!(p.survivors.room == 0 || p.columns == 0, "only a sweep keeps survivors");
     pieces.extend(survivor_pieces(p.survivors, &p.input, size));
     pieces.extend([
         (p.misses, 4),
-        (p.boards, teams * u64::from(BOARD_BYTES + 3 * 8 * bins)),
-        (p.progress, blocks * u64::from(PROGRESS_BYTES)),
+        (p.roll, u64::from(ROLL_BYTES) + teams * u64::from(ROW_COUNTER_BYTES + 3 * 8 * bins)),
+        (p.gathered_indices, teams * u64::from(p.gather_capacity) * 4),
         (p.gathered, teams * u64::from(p.gather_pitch) * size),
         (if p.targets.as_keys == 0 { 0 } else { p.targets.values }, p.input.rows * size),
     ]);
@@ -163,16 +164,14 @@ fn bracket_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
 
 fn digit_piece(launch: &Launch, size: u64) -> Piece {
     let p: DigitParams = read(&launch.parameters);
-    let (width, parts) = (p.width.value, p.parts.value);
-    let batch = u64::from(DIGIT_BATCH_BYTES * p.depth) / size.max(4);
-    let teams = u64::from(launch.blocks / parts);
+    let (width, teams) = (p.width.value, u64::from(p.teams));
     assert!(teams * u64::from(width) >= p.input.rows && width <= 32, "the teams cover the rows");
-    assert!((parts > 1) == (launch.schedule == Schedule::Cooperative) && (parts > 1) == (p.totals != 0));
-    assert!((p.input.n..1 << 32).contains(&(u64::from(p.batches) * batch)), "positions take 32 bits");
+    assert!(launch.blocks.is_multiple_of(p.teams) && (launch.blocks > p.teams) == (p.totals != 0));
+    assert!(p.input.n <= 1 << 31, "positions take 32 bits");
     assert!(p.targets.count <= MOST_DIGIT_TARGETS && p.row_threads * width <= launch.threads);
     let histograms = 1 + (size as u32 - 1).min(DIGIT_TURNS) * p.targets.count;
     let lines = DIGIT_LINES + if size == 8 { DIGIT_UNION_LINES } else { 0 };
-    assert!(p.team_words >= DIGIT_BOARD_WORDS + histograms * lines * width);
+    assert!(p.team_words >= DIGIT_COUNTER_WORDS + histograms * lines * width);
     (p.totals, teams * u64::from(p.team_words) * 4)
 }
 
@@ -186,8 +185,19 @@ fn selection_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
         "select_digits" => vec![digit_piece(launch, size)],
         "select_columns" => {
             let p: BracketParams = read(&launch.parameters);
-            assert!(p.input.n < 1 << 31, "sifting counts in 32 bits");
+            assert!(p.input.n < 1 << 31, "it counts in 32 bits");
             list_pieces(&p, p.input.rows, size)
+        }
+        "select_sample" => {
+            let p: BracketParams = read(&launch.parameters);
+            assert!(p.samples == 0 || p.sample_pitch >= p.sample_count);
+            let samples = p.input.rows * u64::from(p.sample_pitch) * size;
+            vec![(p.samples, samples), (p.roll, 16 * u64::from(p.cleared_packets))]
+        }
+        "common_clear" => {
+            let p: Stripes = read(&launch.parameters);
+            assert!(16 * u64::from(p.packets) <= p.pitch);
+            vec![(p.address, u64::from(p.count) * p.pitch)]
         }
         "topk_chunks" => {
             let p: ChunkParams = read(&launch.parameters);

@@ -71,7 +71,10 @@ bool is_in_shared_memory(const Block& block, uintptr_t address, size_t bytes) {
 [[gnu::noinline]] void check_global(uintptr_t address, size_t bytes, bool writes, const void* site) {
   Buffer* const buffer = buffer_of(address, bytes);
   if (!buffer) return check_unusual(address, bytes, writes, site);
-  if (!running.thread->previous_launch_has_ended) fail("an access before follow_previous_launch()", site);
+  // A launch lets the next one start only once its own predecessor has ended.
+  const bool may_race = writes || buffer->written_in + 1 >= launch.number;
+  if (may_race && !running.thread->previous_launch_has_ended)
+    fail("an access before follow_previous_launch()", site);
   if (!writes) return;
   if (buffer->cached_in == launch.number) fail("a write to a buffer that __ldg reads", site);
   buffer->written_in = launch.number;

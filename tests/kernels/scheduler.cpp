@@ -24,7 +24,7 @@ using boost::context::detail::transfer_t;
 constexpr size_t STACK_BYTES = 64 * 769, ALL_STACK_BYTES = STACK_BYTES << 18;
 constexpr u32 MOST_RESIDENT_CLUSTERS = 4;
 // A launch is stuck once its threads have polled so often, with nothing else to do.
-constexpr u32 MOST_IDLE_ROUNDS = 256;
+constexpr u32 MOST_IDLE_ROUNDS = 2048;
 
 const Region all_stacks{uintptr_t(mmap(nullptr, ALL_STACK_BYTES, PROT_READ | PROT_WRITE,
                                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)),
@@ -148,7 +148,10 @@ void run_launch() {
   std::vector<u32> waiting(launch.blocks / launch.cluster_blocks);
   std::iota(waiting.begin(), waiting.end(), 0);
   std::shuffle(waiting.begin(), waiting.end(), std::minstd_rand(random_bits()));
-  const size_t room = launch.is_cooperative ? waiting.size() : 1 + random_bits() % MOST_RESIDENT_CLUSTERS;
+  // Half of the launches that an idle card could hold at once find it idle.
+  const bool is_idle = launch.blocks <= u32(launch.card.sms) && random_bits() % 2;
+  const size_t room =
+      launch.is_cooperative || is_idle ? waiting.size() : 1 + random_bits() % MOST_RESIDENT_CLUSTERS;
   patience = random_bits() % 2 ? 0xffff : 0xff;
   free_stacks.clear();
   stacks_used = 0;

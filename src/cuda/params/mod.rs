@@ -3,4 +3,5 @@
 pub mod batchnorm;
 pub mod common;
 pub mod select;
+pub mod team;
 pub mod topk;

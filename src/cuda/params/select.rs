@@ -31,13 +31,14 @@ pub const LOG_BINS_FOR_EACH: u32 = 9;
 pub const ATTEMPTS: u32 = 2;
 /// Shared memory in which a thread of the bracket kernel keeps its packets, and its part of the sample.
 pub const STAGE_BYTES: u32 = 128;
-pub const BOARD_BYTES: u32 = 256;
-pub const PROGRESS_BYTES: u32 = 1024;
+pub const ROLL_BYTES: u32 = 128;
+pub const ROW_COUNTER_BYTES: u32 = 512;
+pub const SAMPLE_THREADS: u32 = 64;
 
-/// The rows that a block sifts side by side, and the values that each of its threads takes.
-pub const SIFT_ROWS: u32 = 32;
-pub const SIFT_THREADS: u32 = 256;
-pub const SIFT_VALUES: u32 = 128;
+/// The interleaved rows that a block filters together, and the values that each of its threads takes.
+pub const COLUMN_ROWS: u32 = 32;
+pub const COLUMN_THREADS: u32 = 256;
+pub const COLUMN_VALUES: u32 = 128;
 
 /// The digit kernel's threads, the registers' bytes into which each loads a batch, and the targets of one launch.
 pub const DIGIT_THREADS: u32 = 512;
@@ -51,12 +52,12 @@ pub const DIGIT_UNION_LINES: u32 = 4;
 pub const DIGIT_TURNS: u32 = 3;
 /// Shared memory for the search of one histogram.
 pub const DIGIT_SUM_WORDS: u32 = 32 * 32;
-pub const DIGIT_BOARD_WORDS: u32 = (2 + MOST_DIGIT_TARGETS) * 64 + 32;
+pub const DIGIT_COUNTER_WORDS: u32 = (2 + MOST_DIGIT_TARGETS) * 64 + 32;
 
-/// What sifting finds in a row.
+/// What the first sweep finds in one of many interleaved rows.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Sifted {
+pub struct Column {
     pub pivots: [u64; 2],
     pub below: u32,
     pub nans: u32,
@@ -134,26 +135,23 @@ pub struct SpreadParams {
 pub struct DigitParams {
     pub input: Input,
     pub targets: Targets,
-    /// For each team of several blocks: a board, then the first round's histogram and each turn's.
+    /// For each team: its counters, then the first round's histogram and each turn's. 0 if each block is alone.
     pub totals: u64,
-    /// A team's rows, the greatest multiple of them up to 32, and its blocks.
+    /// A team's rows, and the greatest multiple of them up to 32.
     pub width: SmallDivisor,
     pub slots: SmallDivisor,
-    pub parts: SmallDivisor,
-    /// The bytes that `depth` values of a row span.
-    pub depth_bytes: i64,
-    /// The threads that read one row: a block's, and a team's.
+    pub teams: u32,
+    pub patience: u32,
+    /// A block's threads that read one row.
     pub row_threads: u32,
-    pub depth: u32,
-    /// A thread's batches. Only the last may not be whole, and the first may be loaded as packets.
-    pub batches: u32,
-    pub whole_batches: u32,
-    pub packed_batches: u32,
+    /// Whole batches can be loaded as packets.
+    pub is_packed: u32,
     /// Words from one team's totals to the next.
     pub team_words: u32,
-    /// The keys that a block can list for each slot, and how many of a row will very likely fit.
+    /// The keys that a block can list for each slot, and how many of a row it will very likely hold.
     pub list_capacity: u32,
     pub most_listed: u32,
+    pub unused: u32,
 }
 
 #[repr(C)]
@@ -161,38 +159,47 @@ pub struct DigitParams {
 pub struct BracketParams {
     pub input: Input,
     pub targets: Targets,
-    /// For each team of several blocks: a board, then three histograms.
-    pub boards: u64,
-    /// For each team: its sample, and later `gather_capacity` keys for each target.
+    /// The roll call's line, each row's counters, and three histograms for each row. 0 if each block is alone.
+    pub roll: u64,
+    /// Each row's first sample, if a launch has drawn it.
+    pub samples: u64,
+    /// For each row, or each block that is alone: `gather_capacity` keys for each target.
     pub gathered: u64,
-    /// For each warp: `list_capacity` candidates, and perhaps as many positions.
+    pub gathered_indices: u64,
+    /// For each warp: `list_capacity` candidates.
     pub lists: u64,
-    pub positions: u64,
-    /// For each block: its state between two launches. Absent if one launch does everything.
-    pub progress: u64,
-    /// For each row and one more, if the rows are sifted side by side. A row then has one list, and its positions are indices.
-    pub sifted: u64,
+    /// 0 if the candidates' indices are not kept.
+    pub list_indices: u64,
+    /// For each row and one more, if the rows are interleaved. A row then has one list.
+    pub columns: u64,
     /// The workspace's first word of 32 bits. Each bracket that misses adds 1 to whatever it holds, for tests to see.
     pub misses: u64,
     /// Takes the values on the near side of a rank's bracket, or inside it.
     pub survivors: SurvivorTable,
     pub list_capacity: u32,
     pub gather_capacity: u32,
-    pub parts: u32,
-    pub log_samples: u32,
-    /// With `progress`: 0 clears the boards, and each later launch takes one step. For sifting: the attempt.
-    pub launch: u32,
-
+    /// Keys from one row's to the next's.
+    pub gather_pitch: u32,
+    pub sample_pitch: u32,
+    /// Whole packets of any type.
+    pub sample_count: u32,
+    /// The share of a row that one sample stands for, times 2^32.
+    pub stretch_share: u32,
+    /// A pivot may be off by so many ranks of the sample.
+    pub pivot_slack: u32,
+    /// From `roll` on.
+    pub cleared_packets: u32,
+    pub patience: u32,
+    /// The most values that a block counts before it publishes them.
+    pub log_lap: u32,
+    /// For the kernels that take interleaved rows.
+    pub attempt: u32,
     /// Staging buffers for each warp.
     pub stages: u32,
     /// The tiles that a warp asks L2 for before the pivots are known.
     pub tiles_ahead: u32,
-    /// Whether each block of a team draws only a share of the sample.
-    pub shares_sample: u32,
     /// Where in dynamic shared memory the scratch starts, after the sample or the gathered keys.
     pub scratch_packet: u32,
-    /// Keys from one team's `gathered` to the next.
-    pub gather_pitch: u32,
     /// Half the bracket's width, in standard deviations of a sample's rank.
     pub sigmas: f32,
     /// For tests: so many attempts place their bracket to miss.

@@ -1,6 +1,6 @@
 //! Ranks in rows too long for shared memory.
 
-use super::{ALIGNMENT, Arena, Gpu, Launch, rows};
+use super::{ALIGNMENT, Arena, Gpu, Launch, rows, team};
 use crate::cuda::params::common::{Input, SurvivorTable};
 use crate::cuda::params::select::*;
 use crate::cuda::{FORCED_MISSES, kernels};
@@ -12,6 +12,7 @@ const SIGMAS: f32 = 3.5;
 /// One in 30,000, where a single miss would hold up a call on many rows.
 const SIGMAS_FOR_MANY: f32 = 4.2;
 const STAGE: u64 = STAGE_BYTES as u64;
+const LEAST_SAMPLES: u64 = 2048;
 const MOST_SAMPLES: u64 = 16_384;
 /// Twice the smallest sample. Each row's state then fits its share of the workspace.
 const SHORTEST_ROW: u64 = 2048;
@@ -20,6 +21,7 @@ const SHORTEST_ROW: u64 = 2048;
 pub struct Bracket {
     dtype: DType,
     side_by_side: bool,
+    patience: u32,
     misses: u64,
     start: u64,
     bytes: u64,
@@ -33,8 +35,8 @@ struct Teams {
     stages: u64,
     /// The dynamic shared memory that a block can have.
     most_shared: u64,
-    /// The blocks cannot wait for each other, so each step is a launch.
-    stepwise: bool,
+    /// The rows have counters in global memory, and the blocks answer a roll call.
+    are_together: bool,
 }
 
 /// The values that a warp takes at a time.
@@ -47,8 +49,10 @@ fn static_bytes(several: bool) -> u64 {
     if several { 16 << 10 } else { 10 << 10 }
 }
 
-fn board_bytes(bins: u32) -> u64 {
-    u64::from(BOARD_BYTES + 3 * 8 * bins)
+fn with_sample(p: BracketParams, count: u64) -> BracketParams {
+    // The slack widens a bracket by about a tenth.
+    let (stretch_share, pivot_slack) = (((1 << 32) / count) as u32, count.isqrt() as u32);
+    BracketParams { sample_count: count as u32, stretch_share, pivot_slack, ..p }
 }
 
 /// The workspace that the median family may take: just under an eighth of the input, and room for the blocks' state.
@@ -69,9 +73,10 @@ impl Bracket {
             return None;
         }
         let bytes = workspace_share(rows) - spared;
-        // Sifting counts in 32 bits.
+        // The kernels for interleaved rows count in 32 bits.
         let side_by_side = rows::lie_side_by_side(rows) && rows.n() < 1 << 31;
-        Some(Self { dtype: rows.dtype, side_by_side, misses, start: arena.take(bytes), bytes })
+        let patience = team::patience(rows);
+        Some(Self { dtype: rows.dtype, side_by_side, patience, misses, start: arena.take(bytes), bytes })
     }
 
     /// The targets that one pass can look for.
@@ -79,7 +84,7 @@ impl Bracket {
         if self.side_by_side { 1 } else { MOST_BRACKETS.into() }
     }
 
-    fn teams(&self, gpu: &Gpu, input: &Input, board_bytes: u64, static_bytes: u64) -> Teams {
+    fn teams(&self, gpu: &Gpu, input: &Input, counter_bytes: u64, static_bytes: u64) -> Teams {
         let (size, sms, shared) = (self.dtype.size(), u64::from(gpu.sms), u64::from(gpu.shared_bytes));
         // An SM has registers for 512 threads. A small input gains more from more SMs, and with rows to spare,
         // two blocks overlap each other's slow steps.
@@ -88,22 +93,13 @@ impl Bracket {
             if shared >= 512 * STAGE + static_bytes && input.rows <= sms && !small { 512 } else { 256 };
         let most_shared = (shared * threads / 512).saturating_sub(static_bytes).max(threads * STAGE);
         let stages = (most_shared / (threads * STAGE)).min(2);
-        let most_blocks = if gpu.cooperative && input.rows <= sms { sms } else { 2 * sms };
+        let most_blocks = team::members(if input.rows <= sms { sms } else { 2 * sms });
         let parts = (most_blocks / input.rows).min(input.n.div_ceil(threads / 32 * tile(self.dtype))).max(1);
-        let team_bytes =
-            board_bytes + (input.n / 8).min(MOST_SAMPLES) * size + parts * u64::from(PROGRESS_BYTES);
+        let team_bytes = counter_bytes + (input.n / 8).min(MOST_SAMPLES) * size;
         let parts = if input.rows * team_bytes <= self.bytes / 4 * 3 { parts } else { 1 };
-        // A block counts its values in 32 bits.
-        let parts = parts.max(input.n.div_ceil(1 << 31));
-        let count = if parts > 1 { input.rows } else { input.rows.min(most_blocks) };
-        Teams {
-            count,
-            parts,
-            threads,
-            stages,
-            most_shared,
-            stepwise: parts > 1 && !(gpu.cooperative && count * parts <= sms),
-        }
+        // A block that is alone counts in 32 bits.
+        let are_together = parts > 1 || input.n >= 1 << 30;
+        Teams { count: input.rows.min(most_blocks), parts, threads, stages, most_shared, are_together }
     }
 
     /// Whether a warp sweeps each row, and so can keep its survivors.
@@ -119,49 +115,49 @@ impl Bracket {
         survivors: SurvivorTable,
     ) -> Vec<Launch> {
         let (size, width, several) = (self.dtype.size(), rows::width(self.dtype), targets.count > 1);
-        let (module, log_bins, all_bins) = if several {
-            (&kernels::SELECT_BRACKETS, LOG_BINS_FOR_EACH, MOST_BRACKETS << LOG_BINS_FOR_EACH)
+        let (module, bins) = if several {
+            (&kernels::SELECT_BRACKETS, u64::from(MOST_BRACKETS) << LOG_BINS_FOR_EACH)
         } else {
-            (&kernels::SELECT_BRACKET, LOG_BINS_FOR_ONE, 1 << LOG_BINS_FOR_ONE)
+            (&kernels::SELECT_BRACKET, 1 << LOG_BINS_FOR_ONE)
         };
-        let board_bytes = board_bytes(all_bins);
-        let Teams { count: teams, parts, threads, stages, most_shared, stepwise } =
-            self.teams(gpu, &input, board_bytes, static_bytes(several));
+        let counter_bytes = |histograms: u64| u64::from(ROW_COUNTER_BYTES) + histograms * 8 * bins;
+        let Teams { count: teams, parts, threads, stages, most_shared, are_together } =
+            self.teams(gpu, &input, counter_bytes(3), static_bytes(several));
         let blocks = teams * parts;
-        let sifts = !self.sweeps(&input);
+        let has_columns = !self.sweeps(&input);
 
         // The staging memory first holds the sample, and last the gathered keys, each beside scratch.
         let (staging_bytes, scratch_bytes) = (stages * threads * STAGE, threads * STAGE / 2);
-        let room_in = |bytes: u64| 1 << ((bytes - scratch_bytes) / size).min(MOST_SAMPLES).ilog2();
-        // A larger sample takes longer, and leaves fewer candidates. With their indices, those of a smaller one
-        // than 8,192 would overflow the lists.
-        let wanted = match input.n * u64::from(targets.count) / parts {
+        let room_in = |bytes: u64| ((bytes - scratch_bytes) / size).min(MOST_SAMPLES) / 512 * 512;
+        let is_one_of_many = teams < input.rows || input.rows * u64::from(targets.count) > 264;
+        let sigmas = if is_one_of_many { SIGMAS_FOR_MANY } else { SIGMAS };
+        // A larger sample leaves fewer candidates, but a block takes longer over it, and DRAM reads a whole
+        // sector or two for each value.
+        let sought = input.n * u64::from(targets.count);
+        let for_blocks = match sought / parts {
             524_288.. => MOST_SAMPLES,
-            _ if targets.indices != 0 && input.rows * input.n * size > 16 << 20 => 8192,
             131_072.. => 8192,
             16_384.. => 4096,
             _ => 2048,
         };
-        let sigmas = if teams < input.rows || input.rows * u64::from(targets.count) > 264 {
-            SIGMAS_FOR_MANY
-        } else {
-            SIGMAS
-        };
-        // Several targets may need more, for their candidates to fit the lists.
-        let share = self.bytes as f64 / (input.rows * input.n * size) as f64;
-        let needed = if several {
-            (f64::from(targets.count) * 1.25 * f64::from(sigmas) / share).powi(2) as u64
-        } else {
-            0
-        };
-        let samples =
-            wanted.min(room_in(staging_bytes)).max(needed.next_power_of_two().min(room_in(most_shared)));
-        let samples = samples.min(1 << (input.n / 8).max(1024).ilog2());
+        let for_memory =
+            if has_columns { f64::MAX } else { (sought as f64 * size as f64 / 15.0).powf(2.0 / 3.0) };
+        let wanted = for_blocks.min(for_memory as u64).max(LEAST_SAMPLES).min(room_in(staging_bytes));
+        // The candidates must fit the lists, with their indices.
+        let entry_bytes = size + if targets.indices != 0 && size >= 4 { 4 } else { 0 };
+        let listed_rows = if has_columns { input.rows } else { teams };
+        let share = self.bytes as f64 / (listed_rows * input.n * entry_bytes) as f64;
+        let needed = (f64::from(targets.count) * if several { 1.25 } else { 1.6 } * f64::from(sigmas) / share)
+            .powi(2) as u64;
+        let samples = wanted.max(needed.min(room_in(most_shared))).min((input.n / 8).max(1024)) / 512 * 512;
         let shared_bytes = staging_bytes.max(samples * size + scratch_bytes);
-        let shares_sample = parts > 1 && !sifts && samples > 2048;
-        let gather_capacity = (input.n / 512).clamp(64, room_in(shared_bytes)) / 16 * 16;
+        // A team's sample waits where its gathered keys will go.
+        let shares_sample = are_together && !has_columns;
+        let gather_capacity = (input.n / 512).clamp(64, room_in(shared_bytes)) / 32 * 32;
         let gather_pitch =
             (u64::from(targets.count) * gather_capacity).max(if shares_sample { samples } else { 0 });
+        let gatherers = if are_together { input.rows } else { teams };
+        let roll_bytes = |histograms| u64::from(ROLL_BYTES) + input.rows * counter_bytes(histograms);
         let tiles_ahead = (gpu.l2_bytes / 2 / (blocks * threads * STAGE)).min(3);
         let mut arena = Arena::at(self.start);
         let mut p = BracketParams {
@@ -169,69 +165,92 @@ impl Bracket {
             targets,
             survivors,
             misses: self.misses,
-            boards: if parts > 1 { arena.take(teams * board_bytes) } else { 0 },
-            progress: if stepwise { arena.take(blocks * u64::from(PROGRESS_BYTES)) } else { 0 },
-            sifted: if sifts { arena.take((input.rows + 1) * size_of::<Sifted>() as u64) } else { 0 },
-            gathered: arena.take(teams * gather_pitch * size),
+            roll: if are_together { arena.take(roll_bytes(3)) } else { 0 },
+            cleared_packets: if are_together { (roll_bytes(1) / 16) as u32 } else { 0 },
+            patience: self.patience,
+            // With forced misses, tests reach the laps on short rows.
+            log_lap: if are_together && *FORCED_MISSES == 2 { 15 } else { 31 },
+            columns: if has_columns { arena.take((input.rows + 1) * size_of::<Column>() as u64) } else { 0 },
+            gathered: arena.take(gatherers * gather_pitch * size),
             gather_pitch: gather_pitch as u32,
             gather_capacity: gather_capacity as u32,
-            parts: parts as u32,
             tiles_ahead: tiles_ahead as u32,
             stages: stages as u32,
-            shares_sample: shares_sample.into(),
             scratch_packet: ((shared_bytes - scratch_bytes) / 16) as u32,
-            log_samples: samples.ilog2(),
             sigmas,
             forced_misses: *FORCED_MISSES,
             has_fast_doubles: gpu.fast_doubles.into(),
             ..Zeroable::zeroed()
         };
-        let lists = if sifts { input.rows } else { blocks * threads / 32 };
-        let left = (self.start + self.bytes).checked_sub(arena.next + 2 * ALIGNMENT).expect("the state fits");
-        // Beside narrow keys, positions may overflow the lists. An index then costs part of another read.
-        let values = input.n / if sifts { 1 } else { parts * threads / 32 };
+        p = with_sample(p, samples);
+        let lists = if has_columns { input.rows } else { blocks * threads / 32 };
+        let left = |arena: &Arena| {
+            (self.start + self.bytes).checked_sub(arena.next + 2 * ALIGNMENT).expect("the state fits")
+        };
+        // Beside narrow keys, indices may overflow the lists. An index then costs part of another read.
+        let values = input.n / if has_columns { 1 } else { parts * threads / 32 };
         let candidates = values as f64 * 1.1 * f64::from(p.sigmas) / (samples as f64).sqrt();
-        let has_room = (left / lists / (size + 4)) as f64 >= candidates + 4.0 * candidates.sqrt();
-        let keeps_positions = targets.indices != 0 && (size >= 4 || has_room);
-        let position_bytes = if keeps_positions { 4 } else { 0 };
-        let list_capacity = (left / lists / (size + position_bytes)).min(1 << 31) / 16 * 16;
+        let has_room = (left(&arena) / lists / (size + 4)) as f64 >= candidates + 4.0 * candidates.sqrt();
+        let keeps_indices = targets.indices != 0 && input.n <= 1 << 32 && (size >= 4 || has_room);
+        if keeps_indices {
+            p.gathered_indices = arena.take(gatherers * gather_capacity * 4);
+        }
+        let entry_bytes = size + if keeps_indices { 4 } else { 0 };
+        let list_capacity = (left(&arena) / lists / entry_bytes).min(1 << 31) / 16 * 16;
         p.list_capacity = list_capacity as u32;
         p.lists = arena.take(lists * list_capacity * size);
-        p.positions = if keeps_positions { arena.take(lists * list_capacity * position_bytes) } else { 0 };
+        p.list_indices = if keeps_indices { arena.take(lists * list_capacity * 4) } else { 0 };
+        if shares_sample {
+            (p.samples, p.sample_pitch) = (p.gathered, p.gather_pitch);
+        }
 
-        let sift = |launch| self.sift(gpu, BracketParams { launch, ..p }, threads, shared_bytes);
-        let mut launches: Vec<_> = (0..if sifts { ATTEMPTS } else { 0 }).flat_map(sift).collect();
-        // At worst: clearing, each attempt's sweep, histograms of every bit, the index, and the last decision.
-        let steps = if stepwise { 3 + ATTEMPTS + (8 * size as u32).div_ceil(log_bins) } else { 1 };
-        launches.extend((0..steps).map(|launch| {
-            Launch::new(module.variant(&[width]), blocks, threads as u32, &BracketParams { launch, ..p })
-                .shared(shared_bytes as u32)
-                .cooperative(parts > 1 && !stepwise)
-        }));
+        let mut launches = if has_columns {
+            self.columns(gpu, p, threads, shared_bytes)
+        } else {
+            Vec::from_iter(self.sample(&p))
+        };
+        let launch = Launch::new(module.variant(&[width]), blocks, threads as u32, &p);
+        launches.push(launch.shared(shared_bytes as u32));
         launches
     }
 
-    /// One attempt at the pivots and the first sweep of rows that lie side by side.
-    fn sift(&self, gpu: &Gpu, p: BracketParams, threads: u64, shared_bytes: u64) -> [Launch; 2] {
+    /// Draws the first samples and clears the counters, if there are any.
+    fn sample(&self, p: &BracketParams) -> Option<Launch> {
+        let samples = if p.samples == 0 { 0 } else { p.input.rows * u64::from(p.sample_count) };
+        let sectors = samples * self.dtype.size() / 32;
+        let threads = sectors.max(u64::from(p.cleared_packets) / 4);
+        let kernel = kernels::SELECT_SAMPLE.variant(&[rows::width(self.dtype)]);
+        (threads > 0).then(|| Launch::new(kernel, threads.div_ceil(SAMPLE_THREADS.into()), SAMPLE_THREADS, p))
+    }
+
+    /// The sample, and each attempt's pivots and first sweep, of interleaved rows.
+    fn columns(&self, gpu: &Gpu, mut p: BracketParams, threads: u64, shared_bytes: u64) -> Vec<Launch> {
         let (size, width, input) = (self.dtype.size(), rows::width(self.dtype), p.input);
-        // Most of a second attempt's blocks would find nothing to do.
-        let most_blocks = if p.launch == 0 { u64::MAX } else { 3 * u64::from(gpu.sms) };
-        let (kernel, blocks) =
-            (kernels::SELECT_COLUMNS.variant(&["pivots_", width]), input.rows.min(most_blocks));
-        // A list that overflows is sifted again, so it gets the largest sample that fits.
-        let (large, scratch) = (MOST_SAMPLES.min(1 << (input.n / 4).max(1024).ilog2()), 512 * STAGE / 2);
-        let is_tight = p.positions != 0 && u64::from(p.list_capacity) < input.n / 14;
-        let pivots = if is_tight && large * size + scratch < gpu.shared_bytes.into() {
-            let p =
-                BracketParams { log_samples: large.ilog2(), scratch_packet: (large * size / 16) as u32, ..p };
-            Launch::new(kernel, blocks, 512, &p).shared((large * size + scratch) as u32)
-        } else {
-            Launch::new(kernel, blocks, threads as u32, &p).shared(shared_bytes as u32)
+        // A list that overflows is made again, so it gets the largest sample that fits.
+        let (large, scratch) = ((input.n / 4).clamp(1024, MOST_SAMPLES) / 512 * 512, 512 * STAGE / 2);
+        let is_tight = p.list_indices != 0 && u64::from(p.list_capacity) < input.n / 14;
+        let (mut threads, mut shared_bytes) = (threads, shared_bytes);
+        if is_tight && large * size + scratch < gpu.shared_bytes.into() {
+            p = BracketParams { scratch_packet: (large * size / 16) as u32, ..with_sample(p, large) };
+            (threads, shared_bytes) = (512, large * size + scratch);
+        }
+        // The samples wait in the lists.
+        if p.sample_count <= p.list_capacity && input.rows * u64::from(p.sample_count) < 1 << 31 {
+            (p.samples, p.sample_pitch) = (p.lists, p.list_capacity);
+        }
+        let row_tile = input.rows.min(COLUMN_ROWS.into());
+        let (row_tiles, depth) = (input.rows.div_ceil(row_tile), u64::from(COLUMN_THREADS) / row_tile);
+        let works = row_tiles * input.n.div_ceil(depth * u64::from(COLUMN_VALUES));
+        let attempt = |attempt| {
+            let p = BracketParams { attempt, ..p };
+            let kernel = |name| kernels::SELECT_COLUMNS.variant(&[name, width]);
+            // Most of a second attempt's blocks would find nothing to do.
+            let most_blocks = if attempt == 0 { u64::MAX } else { 3 * u64::from(gpu.sms) };
+            let pivots = Launch::new(kernel("pivots_"), input.rows.min(most_blocks), threads as u32, &p);
+            // An odd number of blocks shares one row tile's work among all of them.
+            let filter = Launch::new(kernel("filter_"), works.min((most_blocks - 1) | 1), COLUMN_THREADS, &p);
+            [pivots.shared(shared_bytes as u32), filter]
         };
-        let bundle = input.rows.min(SIFT_ROWS.into());
-        let stretch = u64::from(SIFT_THREADS) / bundle * u64::from(SIFT_VALUES);
-        // An odd number of blocks shares one bundle's work among all of them.
-        let blocks = (input.rows.div_ceil(bundle) * input.n.div_ceil(stretch)).min((most_blocks - 1) | 1);
-        [pivots, Launch::new(kernels::SELECT_COLUMNS.variant(&["sift_", width]), blocks, SIFT_THREADS, &p)]
+        self.sample(&p).into_iter().chain((0..ATTEMPTS).flat_map(attempt)).collect()
     }
 }

@@ -1,6 +1,6 @@
 //! Ranks in long rows, by a histogram of each byte of the keys.
 
-use super::{Arena, Gpu, Launch, bracket, rows};
+use super::{Arena, Gpu, Launch, bracket, rows, team};
 use crate::cuda::kernels;
 use crate::cuda::params::common::Input;
 use crate::cuda::params::select::*;
@@ -47,7 +47,7 @@ pub fn are_cramped(problem: &Select, gpu: &Gpu) -> bool {
         && most_targets(problem, gpu) < problem.target.count().min(MOST_BRACKETS.into())
 }
 
-/// Teams of blocks that each take a bundle of rows.
+/// Teams of blocks that each take a row tile of rows.
 pub struct Digits {
     dtype: DType,
     pub most_targets: u64,
@@ -55,6 +55,7 @@ pub struct Digits {
     width: u64,
     parts: u64,
     shared_bytes: u64,
+    patience: u32,
 }
 
 impl Digits {
@@ -65,13 +66,14 @@ impl Digits {
         let teams = if rows::lie_side_by_side(rows) { rows.count().div_ceil(32) } else { rows.count() };
         // The kernel counts in 32 bits, and each team is at least one block.
         let fits = rows.reduced.len() == 1 && rows.n() <= 1 << 31 && teams <= 1 << 30;
-        if !fits || !gpu.cooperative || most_targets == 0 {
+        if !fits || most_targets == 0 {
             return None;
         }
         let width = rows.count().div_ceil(teams);
         let batches = (rows.n() * width).div_ceil(u64::from(DIGIT_THREADS) * batch(rows.dtype));
-        let parts = (u64::from(gpu.sms) / teams).clamp(1, batches);
-        let digits = Self { dtype: rows.dtype, most_targets, teams, width, parts, shared_bytes };
+        let parts = (team::members(gpu.sms.into()) / teams).clamp(1, batches);
+        let patience = team::patience(rows);
+        let digits = Self { dtype: rows.dtype, most_targets, teams, width, parts, shared_bytes, patience };
         (Arena::measure(|arena| digits.totals(arena)) <= bracket::workspace_share(rows)).then_some(digits)
     }
 
@@ -86,7 +88,7 @@ impl Digits {
 
     fn team_words(&self) -> u64 {
         let histograms = 1 + (self.dtype.size() - 1).min(DIGIT_TURNS.into()) * self.most_targets;
-        (u64::from(DIGIT_BOARD_WORDS) + histograms * histogram_lines(self.dtype) * self.width)
+        (u64::from(DIGIT_COUNTER_WORDS) + histograms * histogram_lines(self.dtype) * self.width)
             .next_multiple_of(32)
     }
 
@@ -94,7 +96,7 @@ impl Digits {
         if self.parts > 1 { arena.take(self.teams * self.team_words() * 4) } else { 0 }
     }
 
-    pub fn launch(&self, input: Input, targets: Targets, totals: u64) -> Launch {
+    pub fn launches(&self, input: Input, targets: Targets, totals: u64) -> impl Iterator<Item = Launch> {
         let (count, has_one_round) = (u64::from(targets.count), self.dtype.size() == 1);
         let fixed = if has_one_round { 1 } else { count } * histogram_bytes(self.dtype) + count * SUM_BYTES;
         // After two rounds, more 64-bit keys are left.
@@ -104,34 +106,31 @@ impl Digits {
         let entry_bytes = 32 * (key_bytes(self.dtype) + if targets.indices == 0 { 0 } else { 4 });
         let capacity = if has_one_round { 0 } else { (most - fixed) / entry_bytes };
         let (replicas, row_threads) = (self.replicas(), self.row_threads());
-        let depth = self.parts * row_threads;
-        let batch = depth * batch(self.dtype);
         let is_aligned =
             input.address.is_multiple_of(16) && input.kept.strides.iter().all(|stride| stride % 16 == 0);
         let is_packed = self.width == 1 && input.contiguous != 0 && is_aligned;
         // Room for five standard deviations, if the keys fall evenly among the slots.
-        let listed = capacity.saturating_sub(5 * capacity.isqrt()) * replicas * self.parts;
+        let listed = capacity.saturating_sub(5 * capacity.isqrt()) * replicas;
         let p = DigitParams {
             input,
             targets,
             totals,
             width: self.width.into(),
             slots: (replicas * self.width).into(),
-            parts: self.parts.into(),
+            teams: self.teams as u32,
+            patience: self.patience,
             row_threads: row_threads as u32,
-            depth: depth as u32,
-            depth_bytes: input.reduced.strides[0].wrapping_mul(depth as i64),
-            batches: input.n.div_ceil(batch) as u32,
-            whole_batches: (input.n / batch) as u32,
-            packed_batches: if is_packed { (input.n / batch) as u32 } else { 0 },
+            is_packed: is_packed.into(),
             team_words: self.team_words() as u32,
             list_capacity: capacity as u32,
-            // Listing most of a row would take longer than reading it again.
-            most_listed: listed.min(input.n / 4) as u32,
+            most_listed: listed as u32,
+            unused: 0,
         };
+        let first_words = u64::from(DIGIT_COUNTER_WORDS) + histogram_lines(self.dtype) * self.width;
+        let clear =
+            (totals != 0).then(|| team::clear(totals, 4 * self.team_words(), self.teams, 4 * first_words));
         let kernel = kernels::SELECT_DIGITS.variant(&[rows::width(self.dtype)]);
-        Launch::new(kernel, self.teams * self.parts, DIGIT_THREADS, &p)
-            .shared((fixed + capacity * entry_bytes) as u32)
-            .cooperative(self.parts > 1)
+        let launch = Launch::new(kernel, self.teams * self.parts, DIGIT_THREADS, &p);
+        clear.into_iter().chain([launch.shared((fixed + capacity * entry_bytes) as u32)])
     }
 }

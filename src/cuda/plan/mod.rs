@@ -10,6 +10,7 @@ mod run;
 mod select;
 mod spread;
 mod strategy;
+mod team;
 mod topk;
 mod tuning;
 
@@ -86,10 +87,6 @@ impl Launch {
 
     fn shared(self, bytes: u32) -> Self {
         Self { shared_bytes: bytes, ..self }
-    }
-
-    fn cooperative(self, cooperative: bool) -> Self {
-        Self { schedule: if cooperative { Schedule::Cooperative } else { Schedule::Plain }, ..self }
     }
 }
 

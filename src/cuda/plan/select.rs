@@ -86,9 +86,6 @@ fn merge(problem: &Select, cx: &Context, plan: &mut Plan) -> Option<()> {
 }
 
 fn prefers_digits(problem: &Select, cx: &Context) -> bool {
-    if !cx.gpu.cooperative {
-        return false;
-    }
     let (point, tuning) = (Point::of(problem), &cx.tuning.select);
     let (beats_chip, beats_bracket) =
         (point.is_in(tuning.digits_over_chip), point.is_in(tuning.digits_over_bracket));
@@ -101,7 +98,8 @@ fn digits(problem: &Select, cx: &Context, plan: &mut Plan) -> Option<()> {
     let digits = Digits::new(problem, cx.gpu)?;
     let totals = digits.totals(&mut plan.arena);
     plan.add(|| {
-        batches(problem, digits.most_targets).map(|targets| digits.launch(input(problem), targets, totals))
+        batches(problem, digits.most_targets)
+            .flat_map(|targets| digits.launches(input(problem), targets, totals))
     });
     Some(())
 }
@@ -130,7 +128,7 @@ fn spread(problem: &Select, cx: &Context, plan: &mut Plan) -> Option<()> {
     let params = |targets| SpreadParams { input: input(problem), targets, sharing };
     plan.add(|| {
         batches(problem, u64::MAX)
-            .map(|targets| spread.launch(&kernels::SELECT_SPREAD, rows, &params(targets)))
+            .flat_map(|targets| spread.launches(&kernels::SELECT_SPREAD, rows, sharing, &params(targets)))
     });
     Some(())
 }

@@ -1,13 +1,13 @@
-//! Rows that a cooperative launch holds in its registers, with a team of blocks for each.
+//! Rows that a team of blocks holds in its registers.
 
 use super::run::Run;
-use super::{Arena, Gpu, Launch, rows};
+use super::{Arena, Gpu, Launch, rows, team};
 use crate::cuda::kernels::Module;
 use crate::cuda::params::common::*;
 use crate::problem::Rows;
 use bytemuck::Pod;
 
-/// A block counts to 255, and has a thread to wait for each other block.
+/// A block has a thread to wait for each other block, and a roll call can add up all their keys.
 const MOST_BLOCKS: u64 = 255;
 const MOST_TEAMS: u64 = 48;
 
@@ -25,16 +25,16 @@ fn shortest_stretch(rows: &Rows) -> u64 {
     512 * Run::short(rows.dtype).keys
 }
 
-/// A team's slots, and a histogram for each round that its keys can take.
+/// A team's slots, and a histogram for each round that its keys can take. The first round may be void.
 fn pitch(rows: &Rows, blocks: u64) -> u64 {
-    let rounds = (8 * rows.dtype.size()).div_ceil(SPREAD_BINS.ilog2().into());
+    let rounds = 1 + (8 * rows.dtype.size()).div_ceil(SPREAD_BINS.ilog2().into());
     blocks.next_multiple_of(2) * u64::from(SPREAD_SLOT_BYTES) + rounds * u64::from(SPREAD_ROUND_BYTES)
 }
 
 impl Spread {
     /// A block lists up to `listed` of its positions.
     pub fn new(rows: &Rows, teams: u64, listed: u64, gpu: &Gpu) -> Option<Self> {
-        let (n, room) = (rows.n(), MOST_BLOCKS.min(gpu.sms.into()) / teams);
+        let (n, room) = (rows.n(), MOST_BLOCKS.min(team::sms_beside_clearing(gpu)) / teams);
         if !gpu.cooperative || teams > MOST_TEAMS || room < 2 {
             return None;
         }
@@ -45,8 +45,8 @@ impl Spread {
         let threads = run.threads(stretch).max((SPREAD_BINS / LONG_RUN_BINS).into());
         let scratch = u64::from(4 * SPREAD_BINS + SCRATCH_HEADER_BYTES + 32 * SCRATCH_WARP_BYTES);
         let shared_bytes = threads * run.packets * 16 + scratch + 2 * listed.min(stretch);
-        // The kernel's own variables take a line.
-        let fits = threads <= 1024 && shared_bytes + 128 <= gpu.shared_bytes.into();
+        // The kernel's own variables take two lines.
+        let fits = threads <= 1024 && shared_bytes + 256 <= gpu.shared_bytes.into();
         fits.then_some(Self { run, teams, blocks: n.div_ceil(stretch), threads, stretch, shared_bytes })
     }
 
@@ -64,10 +64,16 @@ impl Spread {
         }
     }
 
-    pub fn launch(&self, module: &'static Module, rows: &Rows, parameters: &impl Pod) -> Launch {
+    pub fn launches(
+        &self,
+        module: &'static Module,
+        rows: &Rows,
+        sharing: Sharing,
+        p: &impl Pod,
+    ) -> [Launch; 2] {
         let kernel = module.variant(&[self.run.name, rows::width(rows.dtype)]);
-        Launch::new(kernel, self.teams * self.blocks, self.threads as u32, parameters)
-            .shared(self.shared_bytes as u32)
-            .cooperative(true)
+        let launch = Launch::new(kernel, self.teams * self.blocks, self.threads as u32, p);
+        let bytes = self.teams * u64::from(sharing.pitch);
+        [team::clear(sharing.memory, bytes, 1, bytes), launch.shared(self.shared_bytes as u32)]
     }
 }

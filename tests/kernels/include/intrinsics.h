@@ -205,4 +205,12 @@ void __stwb(T* to, emulation::Same<T> value) {
 ATOMIC(atomicAdd, old + value)
 ATOMIC(atomicMax, max(old, value))
 ATOMIC(atomicOr, old | value)
+ATOMIC(atomicExch, value)
 #undef ATOMIC
+
+template <class T>
+T atomicCAS(T* to, emulation::Same<T> expected, emulation::Same<T> value) {
+  const T old = *to;
+  if (old == expected) *to = value;
+  return old;
+}

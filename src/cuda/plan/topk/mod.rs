@@ -93,7 +93,8 @@ fn spread(problem: &TopK, cx: &Context, plan: &mut Plan) -> Option<()> {
     plan.add(|| {
         let (input, results) = (input(problem), results(problem));
         let p = TogetherParams { input, results, entries: sort.unsorted(), sharing };
-        [spread.launch(&kernels::TOPK_SPREAD, rows, &p)]
+        spread
+            .launches(&kernels::TOPK_SPREAD, rows, sharing, &p)
             .into_iter()
             .chain(sort.launches(problem, input, results))
     });

@@ -2,21 +2,11 @@
 // registers. Histograms narrow the range that holds the k-th, until it ends with that key or is one key.
 #pragma once
 
-#include "common/panel.cuh"
+#include "common/histogram.cuh"
 #include "common/stage.cuh"
 
-// A range that holds the k-th key: how many keys are below it, and how many inside. `inside` may be too high.
-template <class Key>
-struct Cut {
-  Key low, high;
-  u32 below = 0, inside = ~0u;
-
-  DEVICE bool is_clean(u32 k) const { return below + inside == k; }
-  DEVICE bool is_final(u32 k) const { return low == high || is_clean(k); }
-};
-
 template <class Bits, int PACKETS>
-class Held {
+class ThreadKeys {
   using K = Keys<Bits>;
   using Key = typename K::Key;
   static constexpr u32 RUN = Stage<Bits, PACKETS>::RUN;
@@ -25,8 +15,8 @@ class Held {
   // Padded with LAST. Left undefined, they would hold their registers throughout the kernel.
   Key keys[RUN] = {};
   // `count` is the group's.
-  const u32 first, count;
-  const bool has_keys;
+  u32 first = 0, count = 0;
+  bool has_keys = false;
 
   DEVICE u32 mark_up_to(Key limit) const {
     u32 mask = 0;
@@ -37,7 +27,9 @@ class Held {
   }
 
  public:
-  DEVICE Held(const Stage<Bits, PACKETS>& stage, const Order& order, u32 rank, u32 count)
+  ThreadKeys() = default;
+
+  DEVICE ThreadKeys(const Stage<Bits, PACKETS>& stage, const Order& order, u32 rank, u32 count)
       : first(rank * RUN), count(count), has_keys(first < count) {
     if (!has_keys) return;
     uint4 packets[PACKETS];
@@ -68,35 +60,42 @@ class Held {
   // The keys that the group's threads count.
   DEVICE u32 with_padding() const { return ceil_div(count, RUN) * RUN; }
 
-  // Counts a cut's keys in the panel's bins, and narrows it to the bin that judge() finds.
-  template <class P, class Judge>
-  DEVICE Cut<Key> narrow_once(const P& panel, const Cut<Key>& cut, Judge judge) const {
-    const u32 bin_count = panel.bin_count(), shift = shift_for(cut.high - cut.low, bin_count);
+  // Counts a range's keys in a histogram.
+  template <class H>
+  DEVICE void count_in(const H& histogram, const CandidateRange<Key>& range) const {
+    const u32 bin_count = histogram.bin_count(), shift = range.shift(bin_count);
     // Once few keys remain, most warps have none.
     Key nearest = 0;
-    if (cut.inside < bin_count / 256) {
+    if (range.inside < bin_count / 256) {
       nearest = ~Key{0};
 #pragma unroll
-      for (int i = 0; i < RUN; i++) nearest = min(nearest, Key(keys[i] - cut.low));
+      for (int i = 0; i < RUN; i++) nearest = min(nearest, Key(keys[i] - range.low));
     }
-    if (has_keys && nearest > cut.high - cut.low) {
-      atomicAdd(panel.bins + bin_count, RUN);
+    if (has_keys && nearest > range.high - range.low) {
+      atomicAdd(histogram.bins + bin_count, RUN);
     } else if (has_keys) {
       // A key below the range wraps around. At worst it joins the bin that holds LAST.
 #pragma unroll
       for (int i = 0; i < RUN; i++)
-        atomicAdd(panel.bins + u32(min(Key(keys[i] - cut.low) >> shift, Key{bin_count})), 1);
+        atomicAdd(histogram.bins + u32(min(Key(keys[i] - range.low) >> shift, Key{bin_count})), 1);
     }
-    const Verdict verdict = judge();
-    const Key low = cut.low + (Key{verdict.bin} << shift);
-    return {low, low + min(K::LAST - low, (Key{1} << shift) - 1), cut.below + verdict.before, verdict.inside};
   }
 
-  // Narrows a cut that has no key below it. judge(r) finds the bin of the r-th key in the panel's histogram.
-  template <class P, class Judge>
-  DEVICE Cut<Key> narrow(const P& panel, Cut<Key> cut, u32 k, Judge judge) const {
-    while (!cut.is_final(k)) cut = narrow_once(panel, cut, [&] { return judge(k - cut.below); });
-    return cut;
+  // The part of a range that a bin covers, as `count_in` counts it.
+  static DEVICE CandidateRange<Key> narrowed(const CandidateRange<Key>& range, u32 bin_count,
+                                             const RankBin& found) {
+    return range.narrowed(bin_count, found, K::LAST);
+  }
+
+  // Narrows a range that has no key below it, until it is final.
+  template <class H>
+  DEVICE CandidateRange<Key> narrow(const H& histogram, CandidateRange<Key> range, u32 k) const {
+    while (!range.is_final(k)) {
+      count_in(histogram, range);
+      range = narrowed(range, histogram.bin_count(),
+                       histogram.find_bin(histogram.take_sums(), k - 1 - range.below));
+    }
+    return range;
   }
 
   // This thread's greatest key up to `limit`, or 0, and its least beyond, or LAST.
@@ -139,12 +138,17 @@ class Held {
     return total;
   }
 
-  // Lists the positions of the keys that a final cut takes, in order, and returns their number. Unless it is
-  // `clean`, it takes only room_for(keys below it, keys inside) of its ties. It ends with a barrier.
+  // Lists the positions of the keys that a final range takes, in order, and returns their number. Unless it
+  // is `clean`, it takes only room_for(keys below it, keys inside) of its ties. It ends with a barrier.
   template <class G, class Room>
-  DEVICE u32 list(const G& group, const Cut<Key>& cut, bool clean, Room room_for, u16* chosen) const {
-    u32 taken = mark_up_to(cut.high), ties = 0;
-    if (!clean) ties = taken ^ (cut.low ? mark_up_to(cut.low - 1) : 0), taken ^= ties;
+  DEVICE u32 list(const G& group, const CandidateRange<Key>& range, bool clean, Room room_for,
+                  u16* chosen) const {
+    u32 taken = mark_up_to(range.high), ties = 0;
+    if (!clean) {
+      const u32 below = range.low == 0 ? 0 : mark_up_to(range.low - 1);
+      ties = taken & ~below;
+      taken = below;
+    }
     // One scan counts both, 16 bits each.
     u32 total;
     const u32 before = group.sum_before(count_bits(taken) | count_bits(ties) << 16, &total);

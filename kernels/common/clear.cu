@@ -1,0 +1,8 @@
+// Clears the counters through which the next launch's blocks work together.
+
+#include "common/team.cuh"
+
+extern "C" __global__ void __launch_bounds__(CLEAR_THREADS) common_clear_stripes(PARAMS Stripes p) {
+  follow_previous_launch();
+  clear(p);
+}

@@ -1,0 +1,49 @@
+// A block's share of a row that several blocks hold in their registers, a stretch each.
+#pragma once
+
+#include "common/team.cuh"
+#include "common/thread_keys.cuh"
+
+// Unless ALL_CAME, the block stands in for absent ones, and loads each of its stretches whenever it needs it.
+template <class Bits, int PACKETS, bool ALL_CAME>
+class Stretch {
+  const Input& input;
+  const Sharing& sharing;
+  const Roster roster;
+
+  DEVICE void load(u32 wanted) {
+    part = wanted;
+    start = part * sharing.stretch;
+    count = lesser<u64>(row.n - lesser<u64>(start, row.n), sharing.stretch);
+    if (!row.layout || row.layout->dims == 1) {
+      stage.fetch(row.stretch(start, count), threadIdx.x, count, InOrder{});
+    } else {
+#pragma unroll 4
+      for (u32 i = threadIdx.x; i < count; i += blockDim.x) stage[i] = row[start + i];
+      __syncthreads();
+    }
+    keys = {stage, input.order, threadIdx.x, count};
+  }
+
+ public:
+  const Stage<Bits, PACKETS> stage{dynamic_shared};
+  const Row<Bits> row;
+  u32 part, start, count;
+  ThreadKeys<Bits, PACKETS> keys;
+
+  DEVICE Stretch(const Input& input, u32 number, const Sharing& sharing, Roster roster)
+      : input(input), sharing(sharing), roster(roster), row(Row<Bits>::of(input, number)) {
+    if (ALL_CAME) load(roster.member);
+  }
+
+  template <class Visit>
+  DEVICE void for_each(Visit visit) {
+    if (ALL_CAME) return visit();
+#pragma unroll 1
+    for (u32 next = roster.member; next < sharing.blocks.value; next += roster.members) {
+      __syncthreads();
+      load(next);
+      visit();
+    }
+  }
+};
