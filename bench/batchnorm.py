@@ -7,7 +7,7 @@ import ferrostat.torch
 import torch
 import torch.nn.functional as F
 
-from bench.trial import Setup, Trial, f32, filled
+from bench.trial import LAYOUTS, Setup, Trial, f32, filled
 
 
 @dataclass
@@ -17,8 +17,8 @@ class BatchNorm:
     shape: tuple[int, ...]
     phase: str
     dtype: torch.dtype = f32
-    channels_last: bool = False
-    relu: bool = False
+    layout: str = "dense"
+    activation: str | None = None
     residual: bool = False
 
     def trial(self, setup: Setup) -> Trial:
@@ -30,11 +30,11 @@ class BatchNorm:
         )
         dy.add_(x, alpha=0.5).add_(0.5)
         x.mul_(scale).add_(shift)
-        if self.channels_last:
-            x, dy, skip = (t.contiguous(memory_format=torch.channels_last) for t in (x, dy, skip))
-        weight, bias, mean, variance = (
-            torch.rand(self.shape[1], device=setup.device).add_(0.5) for _ in range(4)
+        x, dy, skip = (LAYOUTS[self.layout](t) for t in (x, dy, skip))
+        vectors = torch.rand(
+            4, self.shape[1], dtype=torch.promote_types(self.dtype, f32), device=setup.device
         )
+        weight, bias, mean, variance = (vector + 0.5 for vector in vectors)
         training = self.phase != "eval"
         leaves = [t.requires_grad_(training) for t in (x, weight, bias, skip)[: 3 + self.residual]]
 
@@ -52,7 +52,7 @@ class BatchNorm:
 
         def finish(y: torch.Tensor) -> torch.Tensor:
             y = y + skip if self.residual else y
-            return y.relu() if self.relu else y
+            return getattr(F, self.activation)(y) if self.activation else y
 
         def stock(*a: object) -> torch.Tensor:
             return finish(F.batch_norm(*a))
@@ -73,15 +73,15 @@ class BatchNorm:
             torch._functorch.config.donated_buffer = False
             peers["torch.compile"] = timed(torch.compile(stock, dynamic=False))
         expected = timed(stock)()
-        # Rounding moves a few elements across ReLU's corner, and each changes its whole gradient.
-        corner = self.relu and self.phase == "backward"
+        # Rounding moves a few elements across an activation's corner, and each changes its whole gradient.
+        corner = bool(self.activation) and self.phase == "backward"
         tolerance = (1e-4, 5e-3)[corner] if self.dtype == f32 else (1e-2, 6e-2)[corner]
 
         def agrees(result: object) -> bool:
             pairs = zip(result, expected, strict=True)
             return all((a.float() - b.float()).norm() <= tolerance * b.float().norm() for a, b in pairs)
 
-        fusion = ({"activation": "relu"} if self.relu else {}) | ({"residual": skip} if self.residual else {})
+        fusion = {"activation": self.activation, "residual": skip if self.residual else None}
         tensors = (2, 1 + self.residual) if self.phase == "backward" else (1 + self.residual, 1)
         return Trial(
             x,

@@ -107,7 +107,7 @@ class BusyStream:
     """Stands in for a collective: each call holds a block on a few multiprocessors, from another stream."""
 
     SMS = 16
-    MICROSECONDS = 500
+    MICROSECONDS = 2000
 
     def __init__(self) -> None:
         self._kernel = cupy.RawKernel(

@@ -145,7 +145,7 @@ def main() -> None:
             text.append(
                 "Measured with: " + ", ".join(f"{key} {value}" for key, value in machine.items()) + ".\n"
             )
-        if table := {"workloads": tables.workloads, "busy_stream": tables.busy_stream}.get(file.stem):
+        if table := tables.OF_PARTS.get(file.stem):
             text.append(table(figures["rows"]))
         for name, (title, figure) in charts(file.stem, figures["rows"]).items():
             figure.suptitle(f"{title} ({machine['card']})")

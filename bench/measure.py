@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-PARTS = ("workloads", "topk", "median", "batchnorm", "batchnorm_rows", "busy_stream")
+PARTS = ("workloads", "topk", "median", "batchnorm", "batchnorm_rows", "busy_stream", "random_calls")
 # Far longer than any cell, torch.compile included. After that a kernel has hung, and the run ends.
 PATIENCE_SECONDS = 120
 

@@ -6,7 +6,7 @@ import ferrostat.torch
 import torch
 
 from bench.rivals import topk_rivals
-from bench.trial import Calls, Setup, Trial, bf16, f32, filled, same
+from bench.trial import LAYOUTS, Calls, Setup, Trial, bf16, f32, filled, same
 
 
 @dataclass
@@ -18,9 +18,10 @@ class TopK:
     largest: bool = True
     ordered: bool = True
     fill: str = "normal"
+    layout: str = "dense"
 
     def trial(self, setup: Setup) -> Trial:
-        x = filled(self.shape, self.dtype, self.fill, setup.device)
+        x = LAYOUTS[self.layout](filled(self.shape, self.dtype, self.fill, setup.device))
         arguments = (x, self.k, self.dim, self.largest, self.ordered)
         peers: Calls = {"torch": lambda: torch.topk(*arguments)}
         if setup.rivals and self.dim == -1 and x.ndim == 2:
@@ -59,10 +60,11 @@ class Select:
     argument: int | tuple[float, ...] | None = None
     dtype: torch.dtype = f32
     fill: str = "normal"
+    layout: str = "dense"
 
     def trial(self, setup: Setup) -> Trial:
-        x = filled(self.shape, self.dtype, self.fill, setup.device)
-        extra = torch.tensor(self.argument, device=setup.device) if self.op == "quantile" else self.argument
+        x = LAYOUTS[self.layout](filled(self.shape, self.dtype, self.fill, setup.device))
+        extra = x.new_tensor(self.argument) if self.op == "quantile" else self.argument
         arguments = [a for a in (x, extra, self.dim) if a is not None]
         peers: Calls = {"torch": lambda: getattr(torch, self.op)(*arguments)}
         if x.is_cuda and self.dtype != bf16 and self.op != "kthvalue":
@@ -79,7 +81,8 @@ class Select:
             ):  # CuPy averages the middle two: timed, not compared.
                 return True
             if self.op == "quantile":
-                return torch.allclose(result, expected, rtol=1e-6, atol=1e-9)
+                # PyTorch interpolates in the type itself, between neighbours of about 1.
+                return torch.allclose(result, expected, rtol=1e-6, atol=1e-6)
             if not isinstance(expected, tuple):
                 return same(result, expected)
             found = x.gather(self.dim, result[1].unsqueeze(self.dim)).squeeze(self.dim)

@@ -12,15 +12,18 @@ from typing import Any
 import ferrostat.torch
 import torch
 
+from bench import search
 from bench.batchnorm import BatchNorm
 from bench.device import BusyStream, device_us, floor_us
 from bench.trial import FILLS, Setup, Trial, bf16, f32
+from bench.workloads import BESIDE_A_STREAM, WORKLOADS
 
 Cell = dict[str, Any]
 PHASES = ("forward", "backward")
 # Enough to be bound by memory, and few enough for hundreds of cells in some seconds.
 MOST_ELEMENTS = 1 << 27
 SAMPLES = 5
+RANDOM_CALLS = 500
 ROWS = (1, 8, 64, 512, 4096, 65_536, 2_097_152)
 
 
@@ -136,17 +139,23 @@ def batchnorm_rows() -> Iterator[Cell]:
 
 
 def busy_stream() -> Iterator[Cell]:
-    """The headline forward call, alone and while another stream holds some multiprocessors."""
+    """Some workloads alone, and while another stream holds some multiprocessors."""
     busy = BusyStream()
-    free = torch.cuda.get_device_properties(0).multi_processor_count - busy.SMS
     situation = f"another stream holds {busy.SMS} SMs for {busy.MICROSECONDS} us"
-    for name, cap in (("PyTorch", None), ("ferrostat", None), (f"ferrostat, at most {free} SMs", free)):
-        ferrostat.torch.set_max_sms(cap)
-        trial = BatchNorm((140_000, 256), "forward").trial(Setup())
-        call = trial.peers["torch"] if name == "PyTorch" else trial.ours
-        cell: Cell = {"panel": situation, "name": name}
-        if trial.agrees(call()):
-            yield cell | {"alone": device_us(call), "beside": device_us(call, before=busy)}
+    for name in BESIDE_A_STREAM:
+        trial = WORKLOADS[name].trial(Setup())
+        calls = {"beside": trial.ours, "torch": trial.peers.get("torch-no-cudnn", trial.peers["torch"])}
+        times = {key: device_us(call, SAMPLES, busy) for key, call in calls.items()}
+        yield {"panel": situation, "name": name, **times, **_time(trial)}
+
+
+def random_calls() -> Iterator[Cell]:
+    for number in range(RANDOM_CALLS):
+        torch.manual_seed(number)
+        case = search.case(number)
+        trial = case.trial(Setup())
+        cell = {"panel": type(case).__name__, "name": f"{number}: {search.describe(case)}"}
+        if trial.agrees(trial.ours()):
+            yield cell | {"ours": device_us(trial.ours, 3), "torch": device_us(trial.peers["torch"], 3)}
         else:
             yield cell | {"failed": "wrong result"}
-    ferrostat.torch.set_max_sms(None)

@@ -1,5 +1,6 @@
 """The figures of bench.measure as Markdown."""
 
+import statistics
 from collections.abc import Iterable
 from typing import Any
 
@@ -49,6 +50,21 @@ def workloads(rows: list[Row]) -> str:
 
 
 def busy_stream(rows: list[Row]) -> str:
-    header = ["batchnorm forward, 140,000 x 256", "alone", f"while {rows[0]['panel']}"]
-    keys = ("alone", "beside")
+    header = ["workload", "alone", f"while {rows[0]['panel']}", "PyTorch meanwhile"]
+    keys = ("ours", "beside", "torch")
     return _table(header, ([r["name"], *(r.get("failed") or microseconds(r[k]) for k in keys)] for r in rows))
+
+
+def random_calls(rows: list[Row]) -> str:
+    timed = sorted((row for row in rows if "ours" in row), key=lambda row: row["torch"] / row["ours"])
+    slower = [row for row in timed if row["ours"] > 1.1 * row["torch"] + 2]
+    lead = statistics.geometric_mean(row["torch"] / row["ours"] for row in timed)
+    summary = (
+        f"Of {len(rows)} random calls, {len(rows) - len(timed)} are wrong, and {len(slower)} take longer than 1.1 "
+        f"times PyTorch's time plus 2. In the geometric mean, PyTorch takes {lead:.1f} times as long. The worst:"
+    )
+    worst = ([row["name"], microseconds(row["ours"]), microseconds(row["torch"])] for row in timed[:5])
+    return f"{summary}\n\n{_table(['case', 'ferrostat', 'PyTorch'], worst)}"
+
+
+OF_PARTS = {"workloads": workloads, "busy_stream": busy_stream, "random_calls": random_calls}

@@ -22,6 +22,14 @@ FILLS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gaps": lambda x: x.normal_().masked_fill_(torch.rand(x.shape, device=x.device) < 0.1, torch.nan),
 }
 
+# Ways to lay the same values out in memory.
+LAYOUTS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "dense": lambda x: x,
+    "cropped": lambda x: torch.cat([x, x[..., :1]], -1)[..., :-1],
+    "chunk": lambda x: torch.cat([x, x], min(1, x.ndim - 1)).chunk(2, min(1, x.ndim - 1))[0],
+    "channels-last": lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1) if x.ndim > 1 else x,
+}
+
 
 @dataclass
 class Setup:

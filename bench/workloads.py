@@ -52,15 +52,28 @@ WORKLOADS = {
     **_both_halves("points-96", 2_000_000, 96),
     **_both_halves("graph-300", 30_000, 300),
     **_both_halves("tabular", 4096, 1024),
-    **_both_halves("nhwc-56", 128, 256, 56, 56, dtype=f16, channels_last=True),
-    **_both_halves("nhwc-14", 256, 1024, 14, 14, dtype=bf16, channels_last=True),
+    **_both_halves("nhwc-56", 128, 256, 56, 56, dtype=f16, layout="channels-last"),
+    **_both_halves("nhwc-14", 256, 1024, 14, 14, dtype=bf16, layout="channels-last"),
     **_both_halves("nchw-56", 64, 256, 56, 56),
     **_both_halves("nchw-7", 256, 2048, 7, 7, dtype=f16),
     **_both_halves("volume", 2, 32, 128, 128, 128),
-    **_both_halves("fused-relu", 215_857, 64, relu=True),
+    **_both_halves("fused-relu", 215_857, 64, activation="relu"),
     **_both_halves(
-        "fused-add-relu", 128, 512, 28, 28, dtype=bf16, channels_last=True, relu=True, residual=True
+        "fused-add-relu",
+        128,
+        512,
+        28,
+        28,
+        dtype=bf16,
+        layout="channels-last",
+        activation="relu",
+        residual=True,
     ),
+    **_both_halves("fused-silu", 128, 144, 56, 56, dtype=bf16, layout="channels-last", activation="silu"),
+    **_both_halves(
+        "fused-hardswish", 128, 672, 14, 14, dtype=f16, layout="channels-last", activation="hardswish"
+    ),
+    **_both_halves("fused-leaky", 16, 128, 104, 104, activation="leaky_relu"),
     "bn/headline-140k/eval": BatchNorm((140_000, 256), "eval"),
     "bn/nchw-56/eval": BatchNorm((64, 256, 56, 56), "eval"),
     # Inputs so small that the host's work for each call decides, timed on the wall clock.
@@ -69,3 +82,23 @@ WORKLOADS = {
     "call/bn-forward": BatchNorm((256, 64), "forward"),
     "call/bn-backward": BatchNorm((256, 64), "backward"),
 }
+
+# Also timed beside another stream: one or two of each strategy whose blocks work together, and two others.
+BESIDE_A_STREAM = (
+    "bn/headline-140k/forward",
+    "bn/headline-140k/backward",
+    "bn/nhwc-14/backward",
+    "bn/tabular/backward",
+    "bn/nchw-7/backward",
+    "bn/volume/backward",
+    "bn/fused-add-relu/backward",
+    "median/headline-1000",
+    "median/headline-5000",
+    "median/headline-10000",
+    "median/features",
+    "median/quantiles",
+    "topk/gradient-1pct",
+    "topk/attention-single",
+    "topk/sampling-64",
+    "topk/one-long-row",
+)
