@@ -97,6 +97,21 @@ impl Array {
         Ok(values)
     }
 
+    /// As `read`, of an array that is present, and without allocating.
+    pub fn read_into(&self, start: usize, values: &mut [f64]) {
+        assert!(self.is_present() && start + values.len() <= self.len);
+        let Self { level, dtype, address, .. } = *self;
+        by_type!(
+            level,
+            dtype,
+            (start, address, values),
+            for (i, value) in values.iter_mut().enumerate() {
+                // SAFETY: one of its elements.
+                *value = unsafe { number::load(dtype, address, (start + i) as i64) };
+            }
+        );
+    }
+
     pub fn write(&self, start: usize, values: &[f64]) {
         assert!(start + values.len() <= self.len);
         let Self { level, dtype, address, .. } = *self;

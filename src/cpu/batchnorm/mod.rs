@@ -66,7 +66,7 @@ impl<T: Element> Call<'_, T> {
                     running.steps(&moments)
                 };
                 self.each_part(work, &|first, steps| running.advance(first, steps))?;
-                running.commit();
+                running.commit()?;
             }
             Stage::Forward => {
                 let work = |part: &Part<T>| {
@@ -87,7 +87,7 @@ impl<T: Element> Call<'_, T> {
                     (Running::new(self.cpu, p, arrays)?, self.merged_moments()?, self.batch());
                 batch.save(&batch.standards(&moments)?)?;
                 running.steps(&moments)?.map_or(Ok(()), |steps| running.advance(0, &steps))?;
-                running.commit();
+                running.commit()?;
             }
             Stage::Apply => {
                 self.each_part(|part| part.normalise(&part.saved_standards()?).map(|()| None), &|_, _| {
