@@ -10,9 +10,9 @@ struct Lanes {
   static constexpr bool MAY_HAVE_EXTRAS = FUSIONS != Fusions::NONE && FUSIONS != Fusions::ACTIVATIONS;
   static constexpr bool SERVES_ALL = MAY_HAVE_EXTRAS && FUSIONS != Fusions::COMMON;
   static constexpr int LANES = At::LANES;
-  static constexpr bool IS_RAGGED = At::IS_RAGGED, HAS_TAIL = LANES > 1 && !IS_RAGGED;
+  static constexpr bool IS_RAGGED = At::IS_RAGGED, HAS_TAIL = At::IS_DENSE;
   using Real = RealOf<T>;
-  using Value = Packet<T, LANES>;
+  using Value = typename At::Value;
   using Channel = Coefficients<Real>;
   using Table = CoefficientTable<Real, NORM_THREADS * LANES / 2>;
 
@@ -150,7 +150,7 @@ struct Lanes {
   template <class Place, class Activation>
   static DEVICE void save_gates(const NormParams& p, const Place& at, const Item& item,
                                 const Activation& gate, const Real (&y)[LANES]) {
-    if constexpr (LANES > 1 && Activation::IS_GATE) {
+    if constexpr ((At::IS_DENSE || IS_RAGGED) && Activation::IS_GATE) {
       u32 bits = 0;
 #pragma unroll
       for (int i = 0; i < LANES; i++) bits |= u32{gate.is_open(y[i])} << i;
@@ -261,7 +261,7 @@ struct Lanes {
     }
 #pragma unroll
     for (int i = 0; i < LANES; i++) {
-      if (!HAS_TAIL && !(item.valid >> i & 1)) result[i] = 0;
+      if (At::MAY_BE_MASKED && !(item.valid >> i & 1)) result[i] = 0;
     }
     at.store(p, OUTPUT, Value::rounded(result));
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "batchnorm/exact_apply.cuh"
+#include "batchnorm/given.cuh"
 
 template <class T, template <class> class Place, bool BACKWARD, Fusions FUSIONS = Fusions::ALL,
           int ITEMS = PASS_PACKETS>
@@ -49,7 +50,7 @@ struct Pass {
         State::with_summing_fusion(p, [&](auto fusion) {
 #pragma unroll
           for (int i = 0; i < ITEMS; i++) {
-            if (at[i].live) state.accumulate(p, fusion, at[i], items[i], i == 0 || At::LANES == 1);
+            if (at[i].live) state.accumulate(p, fusion, at[i], items[i], i == 0);
           }
         });
         state.template recentre_after<ITEMS>(group, p.tiling.groups);
@@ -68,39 +69,11 @@ struct Pass {
     }
   }
 
-  static DEVICE GradientMeans gradient_means(const NormParams& p, u32 channel, const Statistics& s) {
-    if (p.totals)
-      return {global<const double>(p.totals)[channel], global<const double>(p.totals)[p.channels + channel]};
-    Moments total{};
-#pragma unroll 1
-    for (u32 rank = 0; rank < p.ranks; rank++) {
-      const Record record(p, p.records_in, rank);
-      total.add({double(*record.count), 0, record.first[channel], record.second[channel]});
-    }
-    if (total.count == 0) return {};
-    const double share = total.share();
-    return {total.sum * share, total.squares * share * (records_products(s) ? s.inverse_deviation : 1)};
-  }
-
-  // Also saves the statistics of an eval forward pass.
-  static DEVICE auto coefficients(const NormParams& p, u32 channel, const Inputs& in, bool saves) {
-    // The plain backward kernels do not serve eval.
-    constexpr bool IS_TRAINING = BACKWARD && FUSIONS == Fusions::NONE;
-    const Statistics s = IS_TRAINING ? Statistics{in.mean, in.spread} : Statistics::given(p, in);
-    if (!BACKWARD && saves) store_pair(p.results, channel, {s.mean, s.inverse_deviation});
-    return coefficients_of<T, BACKWARD>(in, s, BACKWARD ? gradient_means(p, channel, s) : GradientMeans{});
-  }
-
   // Takes this block's turns from one in which a channel left the range.
   static __device__ __noinline__ void finish_exactly(const NormParams& p, u32 first_turn) {
     for (u32 turn = first_turn; turn < turns(p); turn += gridDim.x) {
       const Share share = share_at(p, turn);
-      const auto totals_of = [&](u32 channel) {
-        const Statistics s = Statistics::given(p, Inputs(p, channel));
-        if (!BACKWARD) return Pair{s.mean, s.inverse_deviation};
-        const GradientMeans means = gradient_means(p, channel, s);
-        return Pair{means.plain, means.weighted};
-      };
+      const auto totals_of = [&](u32 channel) { return given_totals<BACKWARD>(p, channel); };
       for (u32 c = threadIdx.x; !BACKWARD && share.part == 0 && c < share.channels; c += NORM_THREADS) {
         const auto [fold, channel] = share.unfolded(p, c);
         if (fold == 0) store_pair(p.results, channel, totals_of(channel));
@@ -121,7 +94,8 @@ struct Pass {
     for (u32 c = threadIdx.x; c < share.channels; c += NORM_THREADS) {
       const auto [fold, channel] = share.unfolded(p, c);
       if (!INPUTS_FIRST || c != threadIdx.x) stored = {p, u32(channel)};
-      const auto checked = coefficients(p, channel, Inputs(p, stored), share.part == 0 && fold == 0);
+      const auto checked = given_coefficients<T, BACKWARD, FUSIONS>(p, channel, Inputs(p, stored),
+                                                                    share.part == 0 && fold == 0);
       channels[c] = checked.k;
       left_range |= checked.left_range;
     }
@@ -163,10 +137,6 @@ struct Pass {
   }
 
 // `blocks` of the dense forward kernel fit an SM.
-#define PASS_KERNELS(pass, blocks, type, T)                                                          \
-  PASS_KERNEL(pass, forward_##type, blocks, T, DensePlace, false, Fusions::ALL_FAVOURING_PLAIN)      \
-  PASS_KERNEL(pass, backward_##type, 2, T, DensePlace, true, Fusions::ALL_FAVOURING_PLAIN)           \
-  PASS_KERNEL(pass, forward_##type##_scalar, 2, T, ScalarPlace, false, Fusions::ALL, SCALAR_PACKETS) \
-  PASS_KERNEL(pass, backward_##type##_scalar, 2, T, ScalarPlace, true, Fusions::ALL, SCALAR_PACKETS) \
-  PASS_KERNEL(pass, forward_##type##_strided, 3, T, StridedPlace, false)                             \
-  PASS_KERNEL(pass, backward_##type##_strided, 2, T, StridedPlace, true)
+#define PASS_KERNELS(pass, blocks, type, T)                                                     \
+  PASS_KERNEL(pass, forward_##type, blocks, T, DensePlace, false, Fusions::ALL_FAVOURING_PLAIN) \
+  PASS_KERNEL(pass, backward_##type, 2, T, DensePlace, true, Fusions::ALL_FAVOURING_PLAIN)

@@ -7,7 +7,7 @@
 template <class T>
 struct RaggedPlace {
   static constexpr int LANES = 16 / sizeof(T);
-  static constexpr bool IS_RAGGED = true;
+  static constexpr bool IS_DENSE = false, IS_RAGGED = true, MAY_BE_MASKED = true;
   static constexpr u32 ALL = (1 << LANES) - 1;
   using Value = Packet<T, LANES>;
   using Index = u32;

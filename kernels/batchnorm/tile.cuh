@@ -1,13 +1,12 @@
-// Which elements a thread works on: 16-byte packets where the tensors allow it, and otherwise single values.
+// Which elements a thread works on, where the tensors are dense and aligned: packets of 16 bytes.
 #pragma once
 
 #include "batchnorm/channel.cuh"
 
 // It holds 16-bit lanes in pairs. Otherwise the compiler parts them as they arrive, and so waits for each
 // load before it starts the next.
-template <class T, int LANES>
+template <class T, int LANES, bool IN_PAIRS = LANES == 8>
 struct alignas(sizeof(T) * LANES) Packet {
-  static constexpr bool IN_PAIRS = LANES == 8;
   std::conditional_t<IN_PAIRS, u32, T> words[IN_PAIRS ? 4 : LANES];
 
   DEVICE T lane(int i) const {
@@ -96,7 +95,7 @@ struct Share {
 template <int N>
 struct EvenLanes {
   static constexpr int LANES = N;
-  static constexpr bool IS_RAGGED = false;
+  static constexpr bool IS_DENSE = true, IS_RAGGED = false, MAY_BE_MASKED = false;
 
   // The channel, counted within the slice, of a lane of this thread's packets.
   static DEVICE u32 channel_of(const NormParams& p, u32 /*slice*/, u32 lane) {
@@ -121,7 +120,6 @@ template <class T>
 struct DensePlace : EvenLanes<16 / sizeof(T)> {
   static constexpr int LANES = 16 / sizeof(T);
   using Value = Packet<T, LANES>;
-  using Index = u32;
   u32 offset;
   bool live;
   // Whether L2 should keep what is stored. The resident kernel needs the room for what it reads again.
@@ -153,10 +151,10 @@ struct DensePlace : EvenLanes<16 / sizeof(T)> {
 // This thread's packet `item` of a group of `ITEMS`. One that is not live may still be loaded.
 template <class At, int ITEMS>
 DEVICE At place_in(const NormParams& p, const Share& share, u32 group, u32 item, bool has_work) {
-  const auto packet = share.packet<ITEMS, typename At::Index>(p, group, item);
+  const auto packet = share.packet<ITEMS, u32>(p, group, item);
   const bool exists = has_work && packet < p.tiling.packets;
-  At at(p, share, At::LANES > 1 || exists ? packet : 0, exists);
-  if constexpr (At::LANES > 1 && !At::IS_RAGGED) {
+  At at(p, share, packet, exists);
+  if constexpr (At::IS_DENSE) {
     at.keeps_stores = true;
     // The last of the folded rows may be short.
     at.live &= at.offset < p.tiling.whole_packets;
@@ -195,59 +193,19 @@ struct TailPlace : DensePlace<T> {
   }
 };
 
-// A gate's bits, for a thread that has single elements. Several threads share a byte, so a launch of its own
-// writes them.
+// In its lowest bit, the gate's bit of the element with this row-major index.
 template <class T>
-struct ElementBits : EvenLanes<1> {
-  static DEVICE u32 bit_at(const NormParams& p, u64 index) {
-    constexpr u32 PER_BYTE = 16 / sizeof(T);
-    return global<const u8>(p.tensors[RELU_BITS])[index / PER_BYTE] >> index % PER_BYTE;
-  }
-};
+DEVICE u32 gate_bit(const NormParams& p, u64 index) {
+  constexpr u32 PER_BYTE = 16 / sizeof(T);
+  return global<const u8>(p.tensors[RELU_BITS])[index / PER_BYTE] >> index % PER_BYTE;
+}
 
-// One element of tensors that are dense and laid out alike, but cannot be read in packets: they are
-// unaligned, or their rows are too short for ragged packets. A mask is dense too.
+// One element of tensors with any strides, and perhaps a mask, for work that is seldom done.
 template <class T>
-struct ScalarPlace : ElementBits<T> {
+struct StridedPlace {
+  static constexpr int LANES = 1;
   using Value = Packet<T, 1>;
-  using Index = u32;
-  u32 offset, position;
-  bool live;
-
-  DEVICE ScalarPlace() {}
-  DEVICE ScalarPlace(const NormParams& p, const Share& share, u32 packet, bool live) : live(live) {
-    const Tiling& tiling = p.tiling;
-    const u32 row = packet / tiling.width;
-    offset = packet + row * tiling.gap + share.origin;
-    position = tiling.slice_channels.value == 1 ? packet : row * tiling.run.value + threadIdx.x % tiling.run;
-    position += share.sample * u32(p.positions);
-  }
-
-  DEVICE u32 valid(const NormParams& p) const {
-    return !p.tensors[MASK] || global<const u8>(p.tensors[MASK])[position];
-  }
-  DEVICE Value load(const NormParams& p, Tensor tensor) const {
-    return global<const Value>(p.tensors[tensor])[offset];
-  }
-  DEVICE void store(const NormParams& p, Tensor tensor, const Value& value) const {
-    global<Value>(p.tensors[tensor])[offset] = value;
-  }
-  DEVICE u32 load_bits(const NormParams& p) const { return this->bit_at(p, offset); }
-};
-
-// One element of tensors with any strides, and perhaps a mask.
-template <class T>
-struct StridedPlace : ElementBits<T> {
-  using Value = Packet<T, 1>;
-  using Index = u64;
   i64 offsets[TENSORS];
-  bool live;
-
-  DEVICE StridedPlace() {}
-  DEVICE StridedPlace(const NormParams& p, const Share& share, u64 packet, bool live) : live(live) {
-    const auto [position, column] = divide(packet, p.wide_width);
-    locate(p, share.first_channel + column, position);
-  }
 
   DEVICE void locate(const NormParams& p, u32 channel, u64 position) {
     const u32 sample = channel / p.sample_channels, within = channel - sample * p.sample_channels.value;
@@ -272,5 +230,5 @@ struct StridedPlace : ElementBits<T> {
   DEVICE void store(const NormParams& p, Tensor tensor, const Value& value) const {
     global<Value>(p.tensors[tensor])[offsets[tensor]] = value;
   }
-  DEVICE u32 load_bits(const NormParams& p) const { return this->bit_at(p, offsets[RELU_BITS]); }
+  DEVICE u32 load_bits(const NormParams& p) const { return gate_bit<T>(p, offsets[RELU_BITS]); }
 };

@@ -1,4 +1,4 @@
-// Both passes in one plain launch, for channels so short that a block or a cluster takes them whole.
+// Both passes in one plain launch, for dense channels so short that a block or a cluster takes them whole.
 //
 // A column is a channel, or the channels that share a packet. Some threads of the block, its members, sum a
 // column. A clerk for each channel turns the sums into coefficients, and the members write the result. A
@@ -12,26 +12,23 @@
 #include "common/cluster.cuh"
 
 // SPREAD is the number of channels in a packet.
-template <class T, template <class> class Place, int SPREAD, bool BACKWARD>
+template <class T, int SPREAD, bool BACKWARD>
 class Whole {
-  using At = Place<T>;
-  static constexpr Fusions FUSIONS =
-      std::is_same_v<At, StridedPlace<T>> ? Fusions::ALL : Fusions::ALL_FAVOURING_PLAIN;
+  using At = DensePlace<T>;
+  static constexpr Fusions FUSIONS = Fusions::ALL_FAVOURING_PLAIN;
   using State = Lanes<T, At, BACKWARD, FUSIONS>;
   using Real = RealOf<T>;
   using Channel = Coefficients<Real>;
   static constexpr int LANES = At::LANES, ITEMS = WHOLE_PACKETS;
-  static constexpr bool MAY_BE_MASKED = LANES == 1;
   // A constant channel's shift is exact by the third.
   static constexpr u32 MOST_ROUNDS = 4;
 
   struct Sums {
-    Real sum, squares, count;
+    Real sum, squares;
 
     DEVICE void add(const Sums& other) {
       sum += other.sum;
       squares += other.squares;
-      if (MAY_BE_MASKED) count += other.count;
     }
   };
 
@@ -56,8 +53,8 @@ class Whole {
   // Its channel, counted within the block, if it is a clerk.
   const u32 clerk = threadIdx.x - columns.first_clerk;
   const u32 first_packet = (part << columns.log_members) + member, stride = parts << columns.log_members;
-  // Of the column: its first packet and position, and how many packets this thread may touch.
-  u32 column, origin, first_position, packets;
+  // Of the column: its first packet, and how many packets this thread may touch.
+  u32 column, origin, packets;
   At at[ITEMS];
   typename State::Item items[ITEMS];
   State state;
@@ -66,7 +63,6 @@ class Whole {
     column = first_column + own_column;
     const u32 sample = column / columns.in_sample, within = column - sample * columns.in_sample.value;
     origin = sample * columns.sample_packets + within * columns.run.value;
-    first_position = sample * columns.packets;
     packets = own_column < columns.in_block && column < columns.count ? columns.packets : 0;
   }
 
@@ -75,17 +71,9 @@ class Whole {
     const u32 packet = first_packet + step * stride;
     At at;
     at.live = packet < packets;
-    if constexpr (std::is_same_v<At, StridedPlace<T>>) {
-      at.locate(p, at.live ? column : 0, at.live ? packet : 0);
-    } else {
-      const u32 row = SPREAD > 1 ? packet : packet / columns.run;
-      at.offset = at.live ? origin + packet + row * columns.gap : 0;
-      if constexpr (LANES == 1) {
-        at.position = at.live ? first_position + packet : 0;
-      } else {
-        at.keeps_stores = true;
-      }
-    }
+    const u32 row = SPREAD > 1 ? packet : packet / columns.run;
+    at.offset = at.live ? origin + packet + row * columns.gap : 0;
+    at.keeps_stores = true;
     return at;
   }
 
@@ -126,7 +114,7 @@ class Whole {
     Sums own[SPREAD];
 #pragma unroll
     for (int i = 0; i < LANES; i++) {
-      const Sums lane{state.sum[i], state.squares[i], Real(state.counts[0])};
+      const Sums lane{state.sum[i], state.squares[i]};
       if (i < SPREAD) {
         own[i] = lane;
       } else {
@@ -138,8 +126,7 @@ class Whole {
     for (u32 distance = width; distance < in_warp; distance *= 2) {
       const auto other = [&](Real value) { return __shfl_xor_sync(ALL_LANES, value, distance); };
 #pragma unroll
-      for (Sums& sums : own)
-        sums.add({other(sums.sum), other(sums.squares), MAY_BE_MASKED ? other(sums.count) : 0});
+      for (Sums& sums : own) sums.add({other(sums.sum), other(sums.squares)});
     }
     if ((threadIdx.x & in_warp - 1) >= width) return;
     const u32 warp = (threadIdx.x & (1 << log_team) - 1) / 32;
@@ -197,9 +184,7 @@ class Whole {
     for (u32 batch = columns.batches - 1;; batch--) {
       with_fusion<FUSIONS, Real>(p, [&](auto fusion) {
 #pragma unroll
-        for (int i = 0; i < ITEMS; i++) {
-          if (LANES > 1 || at[i].live) state.apply(p, fusion, at[i], items[i]);
-        }
+        for (int i = 0; i < ITEMS; i++) state.apply(p, fusion, at[i], items[i]);
       });
       if (batch == 0) break;
       load(batch - 1);
@@ -282,9 +267,8 @@ class Whole {
       __syncthreads();
       Sums sums = add_up_block(shared, has_channel ? clerk : 0);
       if (parts > 1) sums = add_up_cluster(true, sums);
-      const bool is_masked = MAY_BE_MASKED && p.tensors[MASK];
-      const Moments total{is_masked ? sums.count : columns.positions, shift, sums.sum, sums.squares};
-      const double share = is_masked ? total.share() : columns.share;
+      const Moments total{columns.positions, shift, sums.sum, sums.squares};
+      const double share = columns.share;
       const auto outcome = Outcome<BACKWARD>::template of<Real>(p, in, total, share);
       const auto [k, left_range] = coefficients_of<T>(p, in, outcome);
       shared.channels[clerk] = k;
@@ -329,11 +313,9 @@ class Whole {
     Whole<__VA_ARGS__>(p).run();                                      \
   }
 
-#define KERNELS_FOR(name, T, backward)                         \
-  KERNEL(name##_planes, T, DensePlace, 1, backward)            \
-  KERNEL(name##_rows, T, DensePlace, 16 / sizeof(T), backward) \
-  KERNEL(name##_scalar, T, ScalarPlace, 1, backward)           \
-  KERNEL(name##_strided, T, StridedPlace, 1, backward)
+#define KERNELS_FOR(name, T, backward)  \
+  KERNEL(name##_planes, T, 1, backward) \
+  KERNEL(name##_rows, T, 16 / sizeof(T), backward)
 
 #define KERNELS(type, T)                \
   KERNELS_FOR(forward_##type, T, false) \

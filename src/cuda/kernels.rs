@@ -85,34 +85,38 @@ modules! {
     ];
     SELECT_BRACKETS = "select_brackets" ["8" "16" "32" "64"];
     BATCHNORM_WHOLE = "batchnorm_whole" [
-        "forward_f16_planes" "forward_f16_rows" "forward_f16_scalar" "forward_f16_strided"
-        "backward_f16_planes" "backward_f16_rows" "backward_f16_scalar" "backward_f16_strided"
-        "forward_bf16_planes" "forward_bf16_rows" "forward_bf16_scalar" "forward_bf16_strided"
-        "backward_bf16_planes" "backward_bf16_rows" "backward_bf16_scalar" "backward_bf16_strided"
-        "forward_f32_planes" "forward_f32_rows" "forward_f32_scalar" "forward_f32_strided"
-        "backward_f32_planes" "backward_f32_rows" "backward_f32_scalar" "backward_f32_strided"
-        "forward_f64_planes" "forward_f64_rows" "forward_f64_scalar" "forward_f64_strided"
-        "backward_f64_planes" "backward_f64_rows" "backward_f64_scalar" "backward_f64_strided"
+        "forward_f16_planes" "forward_f16_rows"
+        "backward_f16_planes" "backward_f16_rows"
+        "forward_bf16_planes" "forward_bf16_rows"
+        "backward_bf16_planes" "backward_bf16_rows"
+        "forward_f32_planes" "forward_f32_rows"
+        "backward_f32_planes" "backward_f32_rows"
+        "forward_f64_planes" "forward_f64_rows"
+        "backward_f64_planes" "backward_f64_rows"
+    ];
+    BATCHNORM_STRIDED = "batchnorm_strided" [
+        "forward_f16" "forward_f16_fused" "forward_f16_short" "backward_f16" "backward_f16_fused" "backward_f16_short"
+        "forward_bf16" "forward_bf16_fused" "forward_bf16_short" "backward_bf16" "backward_bf16_fused" "backward_bf16_short"
+        "forward_f32" "forward_f32_fused" "forward_f32_short" "backward_f32" "backward_f32_fused" "backward_f32_short"
+        "forward_f64" "forward_f64_fused" "forward_f64_short" "backward_f64" "backward_f64_fused" "backward_f64_short"
     ];
     BATCHNORM_FORWARD = "batchnorm_forward" ["f16" "f16_fused" "bf16" "bf16_fused" "f32" "f32_fused"];
     BATCHNORM_BACKWARD = "batchnorm_backward" ["f16" "f16_fused" "bf16" "bf16_fused" "f32" "f32_fused"];
     BATCHNORM_REDUCE = "batchnorm_reduce" [
-        "forward_f16_scalar" "forward_bf16_scalar" "forward_f32_scalar" "forward_f64_scalar"
-        "backward_f16_scalar" "backward_bf16_scalar" "backward_f32_scalar" "backward_f64_scalar"
-        "forward_f16" "forward_f16_strided" "backward_f16" "backward_f16_strided"
-        "forward_bf16" "forward_bf16_strided" "backward_bf16" "backward_bf16_strided"
-        "forward_f32" "forward_f32_strided" "backward_f32" "backward_f32_strided"
-        "forward_f64" "forward_f64_strided" "backward_f64" "backward_f64_strided"
+
+        "forward_f16" "backward_f16"
+        "forward_bf16" "backward_bf16"
+        "forward_f32" "backward_f32"
+        "forward_f64" "backward_f64"
     ];
     BATCHNORM_APPLY = "batchnorm_apply" [
-        "forward_f16_scalar" "forward_bf16_scalar" "forward_f32_scalar" "forward_f64_scalar"
-        "backward_f16_scalar" "backward_bf16_scalar" "backward_f32_scalar" "backward_f64_scalar"
+
         "forward_f16_plain" "forward_bf16_plain" "forward_f32_plain" "forward_f64_plain"
         "backward_f16_plain" "backward_bf16_plain" "backward_f32_plain" "backward_f64_plain"
-        "forward_f16" "forward_f16_strided" "backward_f16" "backward_f16_strided"
-        "forward_bf16" "forward_bf16_strided" "backward_bf16" "backward_bf16_strided"
-        "forward_f32" "forward_f32_strided" "backward_f32" "backward_f32_strided"
-        "forward_f64" "forward_f64_strided" "backward_f64" "backward_f64_strided"
+        "forward_f16" "backward_f16"
+        "forward_bf16" "backward_bf16"
+        "forward_f32" "backward_f32"
+        "forward_f64" "backward_f64"
     ];
     BATCHNORM_RAGGED = "batchnorm_ragged" [
         "reduce_forward_f16" "reduce_backward_f16" "apply_forward_f16" "apply_backward_f16"

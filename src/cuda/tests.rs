@@ -260,6 +260,22 @@ fn check_columns(launch: &Launch, columns: &Columns) {
     assert!((parts > 1) == (launch.schedule == Schedule::Cluster(parts)));
 }
 
+fn check_teams(launch: &Launch, p: &NormParams) {
+    let (teams, parts) = (p.strided, u64::from(p.strided.parts));
+    assert!(
+        launch.threads == 1 << (teams.log_width + teams.log_members) && launch.threads <= STRIDED_THREADS
+    );
+    assert!(
+        (parts * u64::from(teams.rounds)) << teams.log_members >= p.strands.count,
+        "the teams cover a channel"
+    );
+    assert!(p.strands.length < 1 << 30, "a strand counts in 31 bits");
+    let tiles = u64::from(p.channels).div_ceil(1 << teams.log_width);
+    assert!(tiles * parts == u64::from(teams.turns) && teams.turns <= 1 << 31, "turns count in 31 bits");
+    assert!((teams.is_cluster != 0) == (launch.schedule == Schedule::Cluster(teams.parts)));
+    assert!(teams.is_cluster == 0 || launch.blocks == teams.turns, "a cluster does not loop");
+}
+
 fn batchnorm_pieces(launch: &Launch, max_sms: u32) -> Vec<Piece> {
     assert!(max_sms == 0 || launch.blocks <= max_sms, "{} blocks", launch.blocks);
     if name(launch).contains("relayout") {
@@ -268,23 +284,29 @@ fn batchnorm_pieces(launch: &Launch, max_sms: u32) -> Vec<Piece> {
     let p: NormParams = read(&launch.parameters);
     let (tiling, channels, parts) = (p.tiling, u64::from(p.channels), u64::from(p.tiling.parts));
     let folds = u64::from(tiling.folds);
-    let per_pass = if name(launch).ends_with("scalar") { SCALAR_PACKETS } else { PASS_PACKETS };
     let mut pieces = vec![(p.totals, 16 * channels), (p.shares, 16 * channels)];
     let (items, slots) = match launch.kernel.module_name().to_str().unwrap() {
         "batchnorm_whole" => {
             check_columns(launch, &p.columns);
             return pieces;
         }
+        "batchnorm_strided" => {
+            check_teams(launch, &p);
+            let fills_slots = p.strided.sums != 0 && p.strided.parts > 1 && p.strided.is_cluster == 0;
+            let slots = if fills_slots { p.strided.parts.into() } else { 0 };
+            pieces.push((p.slots, channels * slots * u64::from(SLOT_BYTES)));
+            return pieces;
+        }
         "batchnorm_forward" => (GROUP_PACKETS, parts + u64::from(SHARED_SLOTS)),
         "batchnorm_backward" => (GROUP_PACKETS / 2, parts + u64::from(SHARED_SLOTS)),
-        "batchnorm_reduce" => (per_pass, if parts * folds > 1 { parts * folds } else { 0 }),
+        "batchnorm_reduce" => (PASS_PACKETS, if parts * folds > 1 { parts * folds } else { 0 }),
         "batchnorm_ragged" => {
-            (per_pass, if parts > 1 && name(launch).contains("reduce") { parts } else { 0 })
+            (PASS_PACKETS, if parts > 1 && name(launch).contains("reduce") { parts } else { 0 })
         }
         "batchnorm_apply" if name(launch).contains("forward") && name(launch).ends_with("plain") => {
             (PLAIN_PACKETS, 0)
         }
-        "batchnorm_apply" => (per_pass, 0),
+        "batchnorm_apply" => (PASS_PACKETS, 0),
         _ => return pieces,
     };
     assert!(u64::from(tiling.slices) * u64::from(tiling.slice_channels.value) >= channels * folds);

@@ -48,6 +48,7 @@ BATCHNORMS = [
     BatchNorm((300, 64)),
     BatchNorm((300, 64), layout="offset", relu=True, bits=True),
     BatchNorm((300, 63), layout="padded"),
+    BatchNorm((3, 301)),
     BatchNorm((37, 640), training=False, relu=True, residual="dense"),
     # Too long for a cluster to hold.
     BatchNorm((17_000, 8)),

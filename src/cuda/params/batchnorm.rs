@@ -11,8 +11,14 @@ pub const REGISTER_GROUPS_NARROW: u32 = 4;
 pub const PASS_PACKETS: u32 = 4;
 /// A forward pass with no fusion but ReLU has registers for more.
 pub const PLAIN_PACKETS: u32 = 8;
-/// Packets of one element need more in flight.
-pub const SCALAR_PACKETS: u32 = 16;
+/// The elements in a strided packet. A backward pass or a fusion halves them, and so does f64.
+pub const STRIDED_LANES: u32 = 16;
+/// Channels of up to so many elements have a kernel of their own.
+pub const SHORT_LANES: u32 = 4;
+/// The most threads in a block of the strided kernels. A fusion halves them.
+pub const STRIDED_THREADS: u32 = 512;
+/// Their shared memory for each channel's coefficients.
+pub const STRIDED_NOTICE_BYTES: u32 = 80;
 /// The most members in a block that takes whole channels, and the packets that each loads at a time.
 pub const WHOLE_MEMBERS: u32 = 512;
 pub const WHOLE_PACKETS: u32 = 4;
@@ -103,6 +109,50 @@ pub struct Columns {
     /// In a channel, and one over that.
     pub positions: f64,
     pub share: f64,
+}
+
+/// How the strided kernels cut a channel into strands. One dimension is cut to its first `gap` places, and each
+/// element that is left starts a strand. That goes on along the same dimension, in steps of `gap`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Strands {
+    pub gap: Divisor,
+    /// In each channel.
+    pub count: u64,
+    /// The strands that start at the first so many places have one more than `length` elements.
+    pub longer: u64,
+    pub length: u32,
+    pub dim: u32,
+    /// From one element to the next in each tensor: in bytes, but for a gate's bits in elements.
+    pub steps: [i64; 7],
+}
+
+/// How the strided kernels' threads share the strands. A block takes a tile of channels, or one of its parts. A
+/// thread's index has the low bits of its place in a channel's team, then its channel, then the high bits.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Teams {
+    /// Neighbouring blocks take the parts of a tile if they are a cluster, and otherwise the tiles of a part.
+    pub neighbours: SmallDivisor,
+    /// One over the positions in a channel.
+    pub share: f64,
+    /// The parts of all tiles.
+    pub turns: u32,
+    pub parts: u32,
+    /// The strands that a thread takes, and the packets of each.
+    pub rounds: u32,
+    pub steps: u32,
+    /// Of a tile's channels, of a team's members, and of those that are neighbours.
+    pub log_width: u32,
+    pub log_members: u32,
+    pub log_run: u32,
+    /// The bits of a warp's lanes in which the members of a team differ.
+    pub member_lanes: u32,
+    pub sums: u32,
+    pub writes: u32,
+    pub is_cluster: u32,
+    /// The packets that a thread keeps in shared memory between summing and writing.
+    pub kept: u32,
 }
 
 /// Two optional arrays of one type, with an entry for each channel.
@@ -201,12 +251,12 @@ pub struct NormParams {
     pub positions: u64,
     /// Fastest first.
     pub extents: [Divisor; 7],
-    /// `tiling.width` again, for the strided kernels' 64-bit counts.
-    pub wide_width: Divisor,
     /// For the kernel that writes a gate's bits.
     pub inner: Divisor,
     pub channel_count: Divisor,
     pub sample_elements: Divisor,
+    pub strided: Teams,
+    pub strands: Strands,
     /// Of `tensors`.
     pub strides: [Strides; 7],
 }

@@ -20,6 +20,16 @@ pub struct BatchNormTuning {
     pub whole_max_bytes: u64,
     /// Blocks that read planes in packets, without a cluster, may fill the card so often.
     pub whole_max_plane_waves: u64,
+    /// From this length on, planes of 16 bits are quicker in whole packets, however many there are.
+    pub whole_min_plane_bytes: u64,
+    /// What a thread of the strided kernel reads between its start and its result, so that L2 holds it all.
+    pub strided_thread_bytes: u64,
+    /// What it keeps in shared memory. The rest of that memory is L1, through which its loads go.
+    pub strided_kept_bytes: u64,
+    /// With fewer packets in a slice, most threads of the dense passes are idle.
+    pub passes_min_slice: u64,
+    /// Without a mask, smaller tensors give the ragged passes too few blocks.
+    pub ragged_min_elements: u64,
     /// With fewer packets in its widest slice, the resident kernel spends most of its time between the slices.
     pub resident_min_slice: u64,
     /// With so many bytes of the narrowest good slice for each SM, little of it stays on the chip, and the passes'
@@ -164,6 +174,11 @@ pub static TUNING: Tuning = Tuning {
         small_elements: 1 << 19,
         whole_max_bytes: 2560 << 10,
         whole_max_plane_waves: 2,
+        whole_min_plane_bytes: 1024,
+        strided_thread_bytes: 256,
+        strided_kept_bytes: 128,
+        passes_min_slice: 1024,
+        ragged_min_elements: 12 << 20,
         resident_min_slice: 4096,
         resident_max_bytes_per_sm: 1536 << 10,
     },

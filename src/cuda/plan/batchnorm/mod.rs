@@ -1,21 +1,24 @@
-//! Batchnorm: the choice among its three strategies, and the small launches that they share.
+//! Batchnorm: the choice among its strategies, and the small launches that they share.
 
 mod parameters;
 mod passes;
 mod relayout;
 mod resident;
+mod strided;
+mod teams;
 mod tiling;
 mod whole;
 
 use super::strategy::{Context, Plan, Strategy};
-use super::tuning::TUNING;
+use super::tuning::{BatchNormTuning, TUNING};
 use super::{Arena, Gpu, Launch};
 use crate::cuda::kernels::{self, Kernel};
 use crate::cuda::params::batchnorm::*;
 use crate::problem::{Activation, BatchNorm, Stage};
 use parameters::{is_backward, is_cumulative, parameters, running_buffers, type_name};
 
-pub const STRATEGIES: &[Strategy<BatchNorm>] = &[whole::STRATEGY, resident::STRATEGY, passes::STRATEGY];
+pub const STRATEGIES: &[Strategy<BatchNorm>] =
+    &[whole::STRATEGY, strided::STRATEGY, resident::STRATEGY, passes::STRATEGY];
 
 /// Where the blocks that share a channel leave their sums.
 #[derive(Default)]
@@ -66,6 +69,14 @@ fn is_small(problem: &BatchNorm) -> bool {
     is_short && problem.elements() <= tuning.small_elements && !has_hidden_bits(problem)
 }
 
+/// Whether slices of channels are too short to repay the work on each channel.
+fn has_short_slices(problem: &BatchNorm, tuning: &BatchNormTuning) -> bool {
+    // The resident kernel's slices are a packet wide for each thread, unless a channel is wider.
+    let run_bytes = problem.inner() * problem.dtype.size();
+    let row_bytes = run_bytes.max((problem.channels * run_bytes).min(16 * u64::from(NORM_THREADS)));
+    problem.outer() * row_bytes / 16 < tuning.resident_min_slice
+}
+
 fn needs_sums(problem: &BatchNorm) -> bool {
     match problem.stage {
         Stage::Forward => problem.training,
@@ -73,6 +84,10 @@ fn needs_sums(problem: &BatchNorm) -> bool {
         Stage::Statistics | Stage::BackwardReduce => true,
         Stage::Merge | Stage::Apply | Stage::BackwardApply => false,
     }
+}
+
+fn writes(problem: &BatchNorm) -> bool {
+    [problem.output, problem.grad_input, problem.grad_residual].iter().any(|tensor| tensor.is_present())
 }
 
 fn capped(problem: &BatchNorm, blocks: u64) -> u64 {

@@ -41,6 +41,11 @@ pub fn is_cumulative(problem: &BatchNorm) -> bool {
     problem.training && problem.momentum.is_none() && problem.running_mean != 0
 }
 
+/// All dimensions but the channels', fastest first.
+pub fn position_dims(problem: &BatchNorm) -> impl Iterator<Item = usize> {
+    (0..problem.ndim).rev().filter(|&dim| dim != problem.channel_dim)
+}
+
 /// In the order of [`NormParams::tensors`].
 fn tensors(problem: &BatchNorm) -> [Tensor; 7] {
     let mut bits = Tensor { address: problem.relu_bits, ..Tensor::default() };
@@ -110,8 +115,7 @@ pub fn parameters(problem: &BatchNorm) -> NormParams {
         positions: problem.positions(),
         ..Zeroable::zeroed()
     };
-    let position_dims = (0..problem.ndim).rev().filter(|&dim| dim != problem.channel_dim);
-    for (i, dim) in position_dims.enumerate() {
+    for (i, dim) in position_dims(problem).enumerate() {
         p.extents[i] = problem.extents[dim].into();
         for (strides, tensor) in p.strides.iter_mut().zip(&tensors) {
             strides.position[i] = tensor.strides[dim];

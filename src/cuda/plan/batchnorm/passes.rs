@@ -2,10 +2,11 @@
 
 use super::parameters::array_pair;
 use super::tiling::{self, Dense, MAX_STEPS};
-use super::{Planner, SumSpace, needs_sums, plan_with};
+use super::{Planner, SumSpace, needs_sums, plan_with, writes};
 use crate::cuda::kernels;
 use crate::cuda::params::batchnorm::*;
 use crate::cuda::plan::strategy::Strategy;
+use crate::cuda::plan::tuning::TUNING;
 use crate::cuda::plan::{Arena, MAX_BLOCKS};
 use crate::problem::{Activation, BatchNorm, DType, Stage};
 use bytemuck::Zeroable;
@@ -26,15 +27,6 @@ pub const STRATEGY: Strategy<BatchNorm> = Strategy {
 enum Access {
     Packets,
     Ragged,
-    Scalar,
-    Strided,
-}
-
-impl Access {
-    /// The packets in a thread's group.
-    fn items(self) -> u32 {
-        if self == Self::Scalar { SCALAR_PACKETS } else { PASS_PACKETS }
-    }
 }
 
 impl Planner<'_> {
@@ -50,14 +42,18 @@ impl Planner<'_> {
             return;
         }
         let space = if needs_sums(problem) { SumSpace::new(problem, arena) } else { SumSpace::default() };
-        let (access, summing, writing) =
-            self.cut(if needs_sums(problem) { space.slots_per_channel } else { u64::MAX });
-        self.p.wide_width = u64::from(summing.width.value).into();
-        let writes =
-            [problem.output, problem.grad_input, problem.grad_residual].iter().any(|t| t.is_present());
+        let cut = self.cut(if needs_sums(problem) { space.slots_per_channel } else { u64::MAX });
+        let writes = writes(problem);
         if needs_sums(problem) {
             self.p.totals = if writes && problem.training { space.totals } else { 0 };
-            self.sum(access, summing, &space);
+            self.p.slots = space.slots;
+            let entries = match cut {
+                Some((access, summing, _)) => self.sum(access, summing, space.slots_per_channel),
+                None => self.sum_strided(space.slots_per_channel),
+            };
+            if entries > 1 {
+                self.conclude(entries);
+            }
             self.p.reversed = 1;
             if !self.backward {
                 let (means, channels) = (self.p.totals, problem.statistics());
@@ -70,47 +66,48 @@ impl Planner<'_> {
             return;
         }
         let has_whole_bytes =
-            access == Access::Packets || (access == Access::Ragged && self.p.ragged.shares_packets == 0);
+            cut.is_some_and(|(access, ..)| access == Access::Packets || self.p.ragged.shares_packets == 0);
         if !has_whole_bytes {
             self.bits_from_input();
         }
-        self.write(access, writing);
+        match cut {
+            Some((access, _, writing)) => self.write(access, writing),
+            None => self.write_strided(),
+        }
         if !has_whole_bytes {
             self.bits_from_output();
         }
     }
 
-    /// The quickest access that serves the call, with a tiling for each pass. A channel has so many `slots`.
-    fn cut(&mut self, slots: u64) -> (Access, Tiling, Tiling) {
+    /// An access in whole packets with a tiling for each pass, unless the strided kernels are needed or quicker.
+    /// A channel has so many `slots`.
+    fn cut(&mut self, slots: u64) -> Option<(Access, Tiling, Tiling)> {
         let problem = self.problem;
         let both = |dense: Dense| dense.for_passes(slots).zip(dense.for_writing(slots, self.backward));
+        let tuning = &TUNING.batchnorm;
         if let Some((summing, writing)) = Dense::packets(problem).and_then(both) {
-            (Access::Packets, summing, writing)
-        } else if let Some((tiling, ragged)) = tiling::ragged(problem) {
-            self.p.ragged = ragged;
-            (Access::Ragged, tiling, tiling)
-        } else if let Some(tiling) = Dense::scalars(problem).and_then(|scalars| scalars.for_passes(1)) {
-            (Access::Scalar, tiling, tiling)
-        } else {
-            let tiling = tiling::strided(problem);
-            (Access::Strided, tiling, tiling)
+            let has_short_slices = writing.slices > 1 && writing.packets < tuning.passes_min_slice;
+            return (!has_short_slices).then_some((Access::Packets, summing, writing));
         }
+        let (tiling, ragged) = tiling::ragged(problem)?;
+        let is_large = problem.elements() >= tuning.ragged_min_elements;
+        if tiling.packets < tuning.passes_min_slice || !(is_large || problem.mask.is_present()) {
+            return None;
+        }
+        self.p.ragged = ragged;
+        Some((Access::Ragged, tiling, tiling))
     }
 
-    fn sum(&mut self, access: Access, tiling: Tiling, space: &SumSpace) {
-        let items = access.items();
+    fn sum(&mut self, access: Access, tiling: Tiling, slots: u64) -> u64 {
+        let items = PASS_PACKETS;
         let (slices, groups) = (u64::from(tiling.slices), tiling.all_groups(items));
         // As many blocks as fit at once, each of which sums at least two groups to repay its merge.
-        let per_sm = if self.backward || matches!(access, Access::Scalar | Access::Ragged) { 2 } else { 3 };
+        let per_sm = if self.backward || access == Access::Ragged { 2 } else { 3 };
         let to_fill = (u64::from(self.gpu.sms) * per_sm / slices).min(groups / 2);
         let parts = to_fill.max(groups.div_ceil(MAX_STEPS / 4 / u64::from(items)));
-        self.p.tiling = tiling.split(parts.min(space.slots_per_channel / u64::from(tiling.folds)), items);
-        self.p.slots = space.slots;
-        let entries = u64::from(self.p.tiling.parts * tiling.folds);
+        self.p.tiling = tiling.split(parts.min(slots / u64::from(tiling.folds)), items);
         self.push_pass(false, access, false);
-        if entries > 1 {
-            self.conclude(entries);
-        }
+        u64::from(self.p.tiling.parts * tiling.folds)
     }
 
     fn write(&mut self, access: Access, tiling: Tiling) {
@@ -122,13 +119,12 @@ impl Planner<'_> {
         };
         let plain = access == Access::Packets && !fused;
         // Short blocks keep DRAM's reads and writes close together.
-        let items = if plain && !self.backward { PLAIN_PACKETS } else { access.items() };
+        let items = if plain && !self.backward { PLAIN_PACKETS } else { PASS_PACKETS };
         // Wide slices, folded rows and the slower ways take a few groups to repay the coefficients.
         let channels_repaid = u64::from(items) * if tiling.folds == 1 { 32 } else { 16 };
         let each = match access {
             Access::Packets => u64::from(tiling.slice_channels.value).div_ceil(channels_repaid),
             Access::Ragged => 8,
-            _ => 4,
         };
         let parts = tiling.all_groups(items).div_ceil(each);
         self.p.tiling = tiling.split(parts.min(MAX_BLOCKS / u64::from(tiling.slices)), items);
@@ -145,8 +141,6 @@ impl Planner<'_> {
                 dtype,
             ]),
             Access::Packets => module.variant(&[direction, dtype, if plain { "_plain" } else { "" }]),
-            Access::Scalar => module.variant(&[direction, dtype, "_scalar"]),
-            Access::Strided => module.variant(&[direction, dtype, "_strided"]),
         };
         self.push(kernel, u64::from(self.p.tiling.slices) * u64::from(self.p.tiling.parts));
     }

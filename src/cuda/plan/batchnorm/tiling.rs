@@ -87,13 +87,6 @@ fn tiling(
     }
 }
 
-/// Single elements, with neighbouring threads along the input's fastest dimension.
-pub fn strided(problem: &BatchNorm) -> Tiling {
-    let even = |most: u64| problem.channels.div_ceil(problem.channels.div_ceil(most));
-    let width = if problem.inner() == 1 { even(THREADS / 2) } else { 1 };
-    tiling((problem.samples, problem.channels), width, width, width, problem.positions() * width, 1)
-}
-
 pub fn is_aligned(problem: &BatchNorm) -> bool {
     let BatchNorm { input, output, residual, grad_output, grad_input, grad_residual, .. } = problem;
     [input, output, residual, grad_output, grad_input, grad_residual]
@@ -173,11 +166,6 @@ impl Dense {
             .filter(|_| is_aligned(problem) && !problem.mask.is_present())
     }
 
-    /// Packets of one element.
-    pub fn scalars(problem: &BatchNorm) -> Option<Self> {
-        Self::new(problem, 1).filter(|_| problem.has_dense_mask())
-    }
-
     fn new(problem: &BatchNorm, lanes: u64) -> Option<Self> {
         let (extents, elements) = (Extents::joined(problem), problem.elements());
         let countable = elements >= lanes && is_countable(elements / lanes);
@@ -226,7 +214,7 @@ impl Dense {
     }
 
     pub fn for_passes(&self, slots: u64) -> Option<Tiling> {
-        self.folded(if self.lanes == 1 { THREADS / 2 } else { PASS_WIDTH }, slots)
+        self.folded(PASS_WIDTH, slots)
     }
 
     /// Each of the writing pass's short blocks works out its slice's coefficients, so its slices are narrower:

@@ -1,7 +1,7 @@
 //! One plain launch, in which a block or a cluster takes whole channels. It needs no workspace.
 
 use super::tiling::{is_aligned, is_countable};
-use super::{Planner, has_hidden_bits, is_small, needs_sums, plan_with};
+use super::{Planner, has_short_slices, is_small, needs_sums, plan_with};
 use crate::cuda::kernels;
 use crate::cuda::params::batchnorm::*;
 use crate::cuda::params::common::MOST_CLUSTER_BLOCKS;
@@ -20,7 +20,7 @@ pub const STRATEGY: Strategy<BatchNorm> = Strategy {
     name: "whole",
     preferred: is_preferred,
     plan: |problem, cx, plan| {
-        // Reading a small tensor through its strides costs less than another launch.
+        // Reading a small tensor through its strides costs less than a launch that copies it.
         needs_sums(problem)
             .then(|| plan_with(problem, cx, plan, !is_small(problem), |planner, _| planner.whole()))?
     },
@@ -31,17 +31,16 @@ fn is_preferred(problem: &BatchNorm, cx: &Context) -> bool {
         return true;
     }
     let (tuning, size) = (&cx.tuning.batchnorm, problem.dtype.size());
-    // The resident kernel's slices are a packet wide for each thread, unless a channel is wider.
-    let run_bytes = problem.inner() * size;
-    let row_bytes = run_bytes.max((problem.channels * run_bytes).min(16 * u64::from(NORM_THREADS)));
-    let has_short_slices = problem.outer() * row_bytes / 16 < tuning.resident_min_slice;
     let is_light = problem.elements() * size <= tuning.whole_max_bytes;
     let is_quick = |layout: Layout| {
         let has_lone_planes = layout.form.spread < layout.form.lanes && layout.columns.log_parts == 0;
         let most_waves = if has_lone_planes { tuning.whole_max_plane_waves } else { is_light.into() };
-        layout.columns.batches == 1 && layout.waves <= most_waves
+        // Long planes of a narrow type gain most from whole packets.
+        let has_long_planes = problem.inner() * size >= tuning.whole_min_plane_bytes && size == 2;
+        (layout.columns.batches == 1 && layout.waves <= most_waves)
+            || (has_long_planes && has_short_slices(problem, tuning))
     };
-    has_short_slices || Layout::new(problem, cx.gpu).is_some_and(is_quick)
+    Layout::new(problem, cx.gpu).is_some_and(is_quick)
 }
 
 /// How the threads reach their elements.
@@ -53,21 +52,18 @@ struct Form {
 }
 
 impl Form {
-    fn of(problem: &BatchNorm) -> Self {
+    fn of(problem: &BatchNorm) -> Option<Self> {
         let (lanes, inner) = (16 / problem.dtype.size(), problem.inner());
-        let is_dense = problem.is_dense() && problem.has_dense_mask();
-        let in_packets = is_dense
+        let in_packets = problem.is_dense()
             && is_aligned(problem)
             && !problem.mask.is_present()
             && is_countable(problem.elements() / lanes);
         if in_packets && inner.is_multiple_of(lanes) {
-            Self { name: "_planes", lanes, spread: 1 }
+            Some(Self { name: "_planes", lanes, spread: 1 })
         } else if in_packets && inner == 1 && problem.channels.is_multiple_of(lanes) {
-            Self { name: "_rows", lanes, spread: lanes }
-        } else if is_dense && is_countable(problem.elements()) {
-            Self { name: "_scalar", lanes: 1, spread: 1 }
+            Some(Self { name: "_rows", lanes, spread: lanes })
         } else {
-            Self { name: "_strided", lanes: 1, spread: 1 }
+            None
         }
     }
 }
@@ -119,7 +115,7 @@ impl Team {
 
 impl Layout {
     fn new(problem: &BatchNorm, gpu: &Gpu) -> Option<Self> {
-        let form = Form::of(problem);
+        let form = Form::of(problem)?;
         let run = problem.inner() * form.spread / form.lanes;
         let (in_sample, packets) = (problem.channels / form.spread, problem.outer() * run);
         let count = problem.samples * in_sample;
@@ -162,11 +158,6 @@ impl Planner<'_> {
     fn whole(&mut self) -> Option<()> {
         let problem = self.problem;
         let Layout { form, columns, threads, blocks, .. } = Layout::new(problem, self.gpu)?;
-        // Such bits need the statistics before the result is written.
-        let shares_bytes = form.lanes == 1;
-        if shares_bytes && !self.backward && problem.relu_bits != 0 && has_hidden_bits(problem) {
-            return None;
-        }
         self.p.columns = columns;
         let kernel = kernels::BATCHNORM_WHOLE.variant(&[self.direction(), self.type_name(), form.name]);
         let launch = self.push(kernel, blocks);
@@ -176,9 +167,6 @@ impl Planner<'_> {
             launch.schedule = Schedule::Cluster(parts);
             // Three sums from each block, for each channel.
             launch.shared_bytes = parts * MOST_CLUSTER_CHANNELS * 3 * 8;
-        }
-        if shares_bytes {
-            self.bits_from_output();
         }
         Some(())
     }
