@@ -76,6 +76,10 @@ struct CUstream_st;
 // Integers then give float64, and there are no indices.
 #define FERROSTAT_MEDIAN_MEAN 4096
 
+// Quantile flag, for the interpolations lower, higher and nearest: the values have the input's type, so that
+// 64-bit integers stay exact. A q in CUDA memory that is outside [0, 1] then gives the greatest integer.
+#define FERROSTAT_QUANTILE_ELEMENTS 8192
+
 // Batchnorm flag: normalise with the running buffers, and leave them as they are.
 #define FERROSTAT_BATCHNORM_EVAL 65536
 
@@ -168,7 +172,7 @@ typedef int32_t ferrostat_interpolation;
 // infinity the result is the infinity, and between -infinity and +infinity it is NaN.
 typedef struct ferrostat_quantile_desc {
   uint32_t struct_size;
-  // FERROSTAT_SKIP_NAN, FERROSTAT_VALUES_F64 and FERROSTAT_PORTABLE.
+  // FERROSTAT_SKIP_NAN, FERROSTAT_VALUES_F64, FERROSTAT_QUANTILE_ELEMENTS and FERROSTAT_PORTABLE.
   uint32_t flags;
   ferrostat_memory memory;
   ferrostat_dtype dtype;
@@ -179,7 +183,7 @@ typedef struct ferrostat_quantile_desc {
   const int64_t *strides;
   // Bit i reduces axis i, and 0 reduces them all. No reduced axis may be empty.
   uint64_t axes;
-  // At most 2^24. On CUDA, at most 2^16 for rows of more than 4096 values.
+  // At most 2^24.
   int32_t q_count;
   // FERROSTAT_F32 or FERROSTAT_F64.
   ferrostat_dtype q_dtype;
@@ -187,6 +191,13 @@ typedef struct ferrostat_quantile_desc {
   // outside [0, 1] is an error. Such a q in CUDA memory gives NaN.
   ferrostat_memory q_memory;
   ferrostat_interpolation interpolation;
+  // Optional, for derivatives. It gets the index in its row of the element that a stable sort puts at the floor
+  // of each position, laid out as `values`, and then of each one at the ceiling. Lower, higher and nearest round
+  // the position first. Where NaNs make the result NaN, both have the last rank, or with FERROSTAT_SKIP_NAN the
+  // first. On CUDA, a row may then have at most 2^32 - 2^16 values, and the input 2^36.
+  int64_t *neighbours;
+  // Given together with `neighbours`. It gets each upper neighbour's share in the result, laid out as `values`.
+  double *weights;
 } ferrostat_quantile_desc;
 
 // What batchnorm applies last, after the residual: 0 for nothing, or one of FERROSTAT_ACTIVATION_*. Values
@@ -451,7 +462,8 @@ ferrostat_status ferrostat_kthvalue(const struct ferrostat_kthvalue_desc *desc,
 ferrostat_status ferrostat_quantile_workspace(const struct ferrostat_quantile_desc *desc, size_t *bytes);
 
 // Writes each q's quantile of each row. `values` is dense: `q_count`, then the shape without the reduced
-// axes. It has the input's type, or float64 for integers and with FERROSTAT_VALUES_F64.
+// axes. It has the input's type, or float64 for integers and with FERROSTAT_VALUES_F64, but see
+// FERROSTAT_QUANTILE_ELEMENTS.
 ferrostat_status ferrostat_quantile(const struct ferrostat_quantile_desc *desc,
                                     const void *input,
                                     const void *q,

@@ -68,7 +68,7 @@ struct Answer {
     } else if (targets.indices) {
       if (K::is_ambiguous(order, lower)) result = Row<Bits>::of(input, row)[index];
       store_index(targets.indices, targets.wide_indices, at, index);
-    } else if (targets.kind == TARGET_MEAN_MEDIAN || targets.kind >= TARGET_LINEAR) {
+    } else if (targets.values_f64 || lies_between(targets.kind)) {
       const double value = position.is_nan
                                ? NAN
                                : interpolate<K::WIDTH == 64>(widen(order, lower), widen(order, upper),
@@ -92,6 +92,10 @@ struct Answer {
   }
 
  private:
+  static DEVICE bool lies_between(u32 kind) {
+    return kind == TARGET_MEAN_MEDIAN || kind == TARGET_LINEAR || kind == TARGET_MIDPOINT;
+  }
+
   static DEVICE double widen(const Order& order, Key key) {
     const Bits bits = K::bits(order, key);
     if (!K::is_float(order)) return order.always ? double(std::make_signed_t<Bits>(bits)) : double(bits);

@@ -42,34 +42,57 @@ DEVICE void along_rows(const ChunkParams& p) {
   }
 }
 
-// For rows that lie side by side: a thread for each chunk, with neighbouring threads on neighbouring rows.
-// Here `spans` is the number of rows.
+template <class Bits>
+DEVICE Bits best_of_strided(const Order& order, u64 address, i64 stride, u32 count) {
+  using K = Keys<Bits>;
+  constexpr u32 IN_FLIGHT = 16;
+  typename K::Key best = K::LAST;
+  for (u32 first = 0; first < count; first += IN_FLIGHT) {
+    typename K::Key keys[IN_FLIGHT];
+    if (first + IN_FLIGHT <= count) {
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; i++, address += stride) keys[i] = __ldcg(global<const Bits>(address));
+    } else {
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; i++)
+        keys[i] = __ldcg(global<const Bits>(address + lesser<u32>(i, count - 1 - first) * stride));
+    }
+    K::convert_words(order, keys);
+#pragma unroll
+    for (int i = 0; i < IN_FLIGHT; i++) best = lesser<typename K::Key>(best, Bits(keys[i]));
+  }
+  return best;
+}
+
+// For interleaved rows: a thread for each chunk or packet of chunks, with neighbouring threads on
+// neighbouring rows. Here `spans` is the number of rows.
 template <class Bits>
 DEVICE void across_rows(const ChunkParams& p) {
   using K = Keys<Bits>;
-  constexpr u32 IN_FLIGHT = 16;
   const Level& level = p.levels[0];
-  const u64 chunks = p.input.n + (u64{1} << level.log_chunk) - 1 >> level.log_chunk;
+  const u32 each = p.writes_packets ? K::LANES : 1, length = 1 << level.log_chunk;
+  const u64 pieces = p.writes_packets ? level.pitch / 16 : p.input.n + length - 1 >> level.log_chunk;
   const i64 stride = p.input.reduced.strides[0];
-  for (u64 work = u64{blockIdx.x} * STREAM_THREADS + threadIdx.x; work < chunks * p.input.rows;
+  for (u64 work = u64{blockIdx.x} * STREAM_THREADS + threadIdx.x; work < pieces * p.input.rows;
        work += u64{gridDim.x} * STREAM_THREADS) {
-    const auto [chunk, number] = divide(work, p.spans);
+    const auto [piece, number] = divide(work, p.spans);
     const auto row = Row<Bits>::of(p.input, number);
-    const u64 start = chunk << level.log_chunk;
-    if (start >= row.n) continue;
-    const u32 count = lesser(row.n - start, u64{1} << level.log_chunk);
-    const u64 address = row.address + start * stride;
-    typename K::Key best = K::LAST;
-    for (u32 first = 0; first < count; first += IN_FLIGHT) {
-      typename K::Key keys[IN_FLIGHT];
-#pragma unroll
-      for (int i = 0; i < IN_FLIGHT; i++)
-        keys[i] = __ldcg(global<const Bits>(address + lesser(first + i, count - 1) * stride));
-      K::convert_words(p.input.order, keys);
-#pragma unroll
-      for (int i = 0; i < IN_FLIGHT; i++) best = lesser<typename K::Key>(best, Bits(keys[i]));
+    const u64 out = level.address + number * level.pitch;
+    // The keys are shifted in from the top.
+    u64 low = 0, high = 0;
+#pragma unroll 1
+    for (u32 i = 0; i < each; i++) {
+      const u64 start = (piece * each + i) * length;
+      const u32 count = lesser<u64>(row.n - lesser(start, row.n), length);
+      const u64 best = best_of_strided<Bits>(p.input.order, row.address + start * stride, stride, count);
+      low = K::WIDTH == 64 ? high : low >> K::WIDTH % 64 | high << (64 - K::WIDTH) % 64;
+      high = (K::WIDTH == 64 ? 0 : high >> K::WIDTH % 64) | best << 64 - K::WIDTH;
     }
-    global<Bits>(level.address + number * level.pitch)[chunk] = best;
+    if (p.writes_packets) {
+      global<ulonglong2>(out)[piece] = {low, high};
+    } else {
+      global<Bits>(out)[piece] = high >> 64 - K::WIDTH;
+    }
   }
 }
 

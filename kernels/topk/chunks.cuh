@@ -20,6 +20,57 @@ DEVICE Row<Bits> level_of(const Level* levels, u32 depth, Row<Bits> row, u64 num
 // Levels above the row hold keys already.
 DEVICE Order order_at(const Input& input, u32 depth) { return depth == 0 ? input.order : Order{}; }
 
+// Sets best[i] to the best key of packet i. Of float32 it first finds the best value, and makes only its key.
+template <class Bits, int N>
+DEVICE void best_of_packets(const Order& order, uint4 (&packets)[N], typename Keys<Bits>::Key (&best)[N]) {
+  using K = Keys<Bits>;
+  if (K::WIDTH != 32 || order.kind != KIND_F32 || order.by_magnitude) {
+    K::convert(order, packets);
+#pragma unroll
+    for (int i = 0; i < N; i++) best[i] = K::least(packets[i]);
+    return;
+  }
+  const auto reduce = [&](auto better_of) {
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+      const auto [a, b, c, d] = bit_cast<float4>(packets[i]);
+      best[i] = __float_as_uint(better_of(a, b, c, d));
+    }
+  };
+  // Both min and max pass over a NaN, which ranks above every number.
+  const bool is_descending = order.always & 1;
+  if (is_descending) {
+    reduce([](float a, float b, float c, float d) {
+      return (a != a) | (b != b) | (c != c) | (d != d) ? NAN : max(max(a, b), max(c, d));
+    });
+  } else {
+    reduce([](float a, float b, float c, float d) { return min(min(a, b), min(c, d)); });
+  }
+  K::convert_words(order, best);
+}
+
+// The packets were loaded from `skew` bytes too early, so each starts with the end of the one before. This
+// moves those bytes into their own chunks, though not in order. `after` is the packet that follows the tile.
+template <int N>
+DEVICE void return_to_chunks(uint4 (&packets)[N], const uint4& after, u32 skew, u32 chunk_packets) {
+  // In a chunk of whole loads, only those of a load's first packet can be astray.
+  const bool all_move = chunk_packets < 32;
+  uint4 kept{};
+  Keys<u8>::pad(kept, all_move || lane_id() == 0 ? skew : 0);
+#pragma unroll
+  for (int i = 0; i < N; i++) {
+    const uint4 below = i + 1 < N ? packets[i + 1] : after;
+    const auto blend = [&](u32& own, u32 next, u32 mask) {
+      if (all_move) next = __shfl_sync(ALL_LANES, lane_id() == 0 ? next : own, (lane_id() + 1) % 32);
+      own = (own & mask) | (next & ~mask);
+    };
+    blend(packets[i].x, below.x, kept.x);
+    blend(packets[i].y, below.y, kept.y);
+    blend(packets[i].z, below.z, kept.z);
+    blend(packets[i].w, below.w, kept.w);
+  }
+}
+
 // A warp takes a tile of 32 * N packets, and calls store(chunk, key) for its chunks of at most as many.
 // `cached` says whether L2 should keep them for the second read.
 template <int N, class Bits, class Store>
@@ -29,14 +80,19 @@ DEVICE void best_of_chunks(const Row<Bits>& row, const Order& order, u32 log_chu
   const u32 log_packets = log_chunk - bit_width(K::LANES - 1), packets = 1 << log_packets;
   const u64 first = tile * (32 * N) + lane_id();
   typename K::Key best[N];
-  if (row.is_aligned() && (tile + 1) * (32 * N) <= row.n / K::LANES) {
-    uint4 keys[N];
+  // The aligned packets that cover the tile must lie within the row.
+  const u32 skew = row.address % 16;
+  const bool is_inside = (tile > 0 || skew == 0) && (tile + 1) * (32 * N) + (skew != 0) <= row.n / K::LANES;
+  if (!row.layout && is_inside) {
+    const u64 address = row.address - skew + first * 16, policy = cache_policy(cached);
+    uint4 values[N], after{};
 #pragma unroll
-    for (int i = 0; i < N; i++)
-      keys[i] = load_packet(row.address + first * 16 + i * 512, cache_policy(cached));
-    K::convert(order, keys);
-#pragma unroll
-    for (int i = 0; i < N; i++) best[i] = K::least(keys[i]);
+    for (int i = 0; i < N; i++) values[i] = load_packet(address + i * 512, policy);
+    if (skew) {
+      if (lane_id() == 0) after = load_packet(address + N * 512, policy);
+      return_to_chunks(values, after, skew, packets);
+    }
+    best_of_packets<Bits>(order, values, best);
   } else {
     // An unaligned packet takes two loads, so there are registers for fewer.
 #pragma unroll 1

@@ -21,7 +21,9 @@ struct Segment {
   static DEVICE void for_each(const FilterParams& p, Body body) {
     __shared__ u64 mail[STREAM_THREADS / 32 * SCRATCH_WARP_BYTES / 8];
     for (u64 work = blockIdx.x; work < p.input.rows * p.segments.value; work += gridDim.x) {
-      const auto [number, part] = divide(work, p.segments);
+      // Rows with gaps may share their sectors, so neighbouring blocks then take the same part of each.
+      const auto [number, part] =
+          p.input.contiguous ? divide(work, p.segments) : Division{work % p.input.rows, work / p.input.rows};
       const auto row = Row<Bits>::of(p.input, number);
       const Key threshold = row.n ? Bits(global<const Bits>(p.thresholds)[number] ^ p.invert) : 0;
       body(Group<>{STREAM_THREADS, mail}, Segment{p, number, part, row, threshold});
@@ -32,6 +34,23 @@ struct Segment {
   DEVICE u64 end() const { return lesser(start() + p.segment_length, row.packets()); }
   DEVICE u64* counts(u64 segment) const {
     return global<u64>(p.counts) + 2 * (number * p.segments.value + segment);
+  }
+
+  // As Row::load_keys, but with all single values of a row with gaps in flight at once.
+  template <class Number>
+  DEVICE void load_keys(Number packet, uint4 (&keys)[PACKETS]) const {
+    if (!row.layout || packet(PACKETS - 1) >= row.n / K::LANES)
+      return row.load_keys(p.input.order, packet, keys);
+    const i64 stride = p.input.reduced.strides[0];
+#pragma unroll
+    for (int i = 0; i < PACKETS; i++) {
+      u64 address = row.address + packet(i) * K::LANES * stride;
+      keys[i] = uint4{};
+#pragma unroll
+      for (int lane = 0; lane < K::LANES; lane++, address += stride)
+        K::set_lane(keys[i], lane, *global<const Bits>(address));
+    }
+    K::convert(p.input.order, keys);
   }
 
   // Marks the keys of some packets that beat the threshold, and those that equal it. Padding may equal it,
@@ -55,8 +74,7 @@ DEVICE void count_segments(const FilterParams& p) {
     for (u64 first = segment.start(); first < segment.end(); first += S::STEP) {
       uint4 keys[S::PACKETS];
       u32 better, equal;
-      segment.row.load_keys(
-          p.input.order, [&](u32 i) { return first + threadIdx.x + i * STREAM_THREADS; }, keys);
+      segment.load_keys([&](u32 i) { return first + threadIdx.x + i * STREAM_THREADS; }, keys);
       segment.mark(keys, better, equal);
       betters += count_bits(better), equals += count_bits(equal);
     }
@@ -86,7 +104,7 @@ DEVICE void write_segments(const FilterParams& p) {
     for (u64 first = segment.start(); first < segment.end(); first += S::STEP) {
       uint4 keys[S::PACKETS];
       u32 taken, equal;
-      segment.row.load_keys(p.input.order, [&](u32 i) { return first + threadIdx.x * S::PACKETS + i; }, keys);
+      segment.load_keys([&](u32 i) { return first + threadIdx.x * S::PACKETS + i; }, keys);
       segment.mark(keys, taken, equal);
       // One scan counts both, 16 bits each.
       u32 total;

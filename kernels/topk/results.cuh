@@ -50,7 +50,7 @@ class RowResults {
   // Results that are yet to be sorted wait in the entries.
   DEVICE void keep(const Entries& entries, u64 place, typename K::Key key, u64 index) const {
     global<Bits>(entries.keys)[number * results.k + place] = key;
-    store_index(entries.indices, results.wide_indices, number * results.k + place, index);
+    store_index(entries.indices, entries.wide, number * results.k + place, index);
   }
 
   // Fills the places that a short row leaves. This thread takes every `step`-th, from `mine`.

@@ -14,6 +14,7 @@ TOPK_UNSORTED = 0x200
 TOPK_BY_MAGNITUDE = 0x400
 TOPK_LENGTHS_I32 = 0x800
 MEDIAN_MEAN = 0x1000
+QUANTILE_ELEMENTS = 0x2000
 BATCHNORM_EVAL = 0x10000
 BATCHNORM_RELU = 0x20000
 BATCHNORM_CUMULATIVE = 0x40000
@@ -110,6 +111,8 @@ class QuantileDesc(ctypes.Structure):
         ("q_dtype", c_int32),
         ("q_memory", c_int32),
         ("interpolation", c_int32),
+        ("neighbours", c_void_p),
+        ("weights", c_void_p),
     )
 
 

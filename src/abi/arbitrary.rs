@@ -234,9 +234,14 @@ impl Request {
             }
             Operation::Quantile { count, on_host } => {
                 let q_memory = if on_host { FERROSTAT_MEMORY_HOST } else { FERROSTAT_MEMORY_CUDA };
+                let has_neighbours = self.given & 3 == 0;
                 let desc = descriptor!(
                     self,
                     ferrostat_quantile_desc {
+                        // Only some go with FERROSTAT_QUANTILE_ELEMENTS.
+                        interpolation: FERROSTAT_INTERPOLATION_LOWER,
+                        neighbours: if has_neighbours { buffer(4) } else { ptr::null_mut() },
+                        weights: if has_neighbours { buffer(5) } else { ptr::null_mut() },
                         axes: axes,
                         q_count: count,
                         q_dtype: FERROSTAT_F64,
@@ -280,9 +285,7 @@ impl Request {
             Problem::TopK(p) => {
                 (input(&p.rows), p.rows.count() * p.k * (p.rows.dtype.size() + p.index_dtype.size()))
             }
-            Problem::Select(p) => {
-                (input(&p.rows), p.rows.count() * p.target.count() * p.value_dtype().size())
-            }
+            Problem::Select(p) => (input(&p.rows), p.rows.count() * p.target.count() * p.result_bytes()),
             Problem::BatchNorm(p) => (p.elements() * p.dtype.size(), 16 * p.statistics()),
         };
         // SAFETY: the pointer is to a local.

@@ -4,14 +4,20 @@ use super::call::{self, Call, Placement};
 use super::descriptor::{self, Descriptor};
 use super::status::ferrostat_status;
 use super::types::*;
+use crate::cuda::{LONGEST_ROW_WITH_NEIGHBOURS, MOST_VALUES_WITH_NEIGHBOURS};
 use crate::error::Result;
 use crate::problem::Access::{Read, Write};
-use crate::problem::{DType, Interpolation, NanRule, Problem, Quantiles, Rows, Select, Target};
+use crate::problem::{DType, Interpolation, NanRule, Neighbours, Problem, Quantiles, Rows, Select, Target};
 use std::ffi::c_void;
+use std::ptr::with_exposed_provenance;
 
 /// Median flag: the mean of the two middle values, as in NumPy, not the lower one, as in PyTorch.
 /// Integers then give float64, and there are no indices.
 pub const FERROSTAT_MEDIAN_MEAN: u32 = 0x1000;
+
+/// Quantile flag, for the interpolations lower, higher and nearest: the values have the input's type, so that
+/// 64-bit integers stay exact. A q in CUDA memory that is outside [0, 1] then gives the greatest integer.
+pub const FERROSTAT_QUANTILE_ELEMENTS: u32 = 0x2000;
 
 /// What a quantile is when its position lies between two values: one of FERROSTAT_INTERPOLATION_*.
 pub type ferrostat_interpolation = i32;
@@ -68,7 +74,7 @@ pub struct ferrostat_kthvalue_desc {
 #[derive(Clone, Copy)]
 pub struct ferrostat_quantile_desc {
     pub struct_size: u32,
-    /// FERROSTAT_SKIP_NAN, FERROSTAT_VALUES_F64 and FERROSTAT_PORTABLE.
+    /// FERROSTAT_SKIP_NAN, FERROSTAT_VALUES_F64, FERROSTAT_QUANTILE_ELEMENTS and FERROSTAT_PORTABLE.
     pub flags: u32,
     pub memory: ferrostat_memory,
     pub dtype: ferrostat_dtype,
@@ -79,7 +85,7 @@ pub struct ferrostat_quantile_desc {
     pub strides: *const i64,
     /// Bit i reduces axis i, and 0 reduces them all. No reduced axis may be empty.
     pub axes: u64,
-    /// At most 2^24. On CUDA, at most 2^16 for rows of more than 4096 values.
+    /// At most 2^24.
     pub q_count: i32,
     /// FERROSTAT_F32 or FERROSTAT_F64.
     pub q_dtype: ferrostat_dtype,
@@ -87,6 +93,13 @@ pub struct ferrostat_quantile_desc {
     /// outside [0, 1] is an error. Such a q in CUDA memory gives NaN.
     pub q_memory: ferrostat_memory,
     pub interpolation: ferrostat_interpolation,
+    /// Optional, for derivatives. It gets the index in its row of the element that a stable sort puts at the floor
+    /// of each position, laid out as `values`, and then of each one at the ceiling. Lower, higher and nearest round
+    /// the position first. Where NaNs make the result NaN, both have the last rank, or with FERROSTAT_SKIP_NAN the
+    /// first. On CUDA, a row may then have at most 2^32 - 2^16 values, and the input 2^36.
+    pub neighbours: *mut i64,
+    /// Given together with `neighbours`. It gets the share of each in its result, which is the derivative by it.
+    pub weights: *mut f64,
 }
 
 // SAFETY: integers and raw pointers only.
@@ -111,7 +124,8 @@ unsafe impl Descriptor for ferrostat_kthvalue_desc {
 unsafe impl Descriptor for ferrostat_quantile_desc {
     const NAME: &str = "ferrostat_quantile_desc";
     const FIRST_SIZE: usize = 64;
-    const FLAGS: u32 = FERROSTAT_PORTABLE | FERROSTAT_SKIP_NAN | FERROSTAT_VALUES_F64;
+    const FLAGS: u32 =
+        FERROSTAT_PORTABLE | FERROSTAT_SKIP_NAN | FERROSTAT_VALUES_F64 | FERROSTAT_QUANTILE_ELEMENTS;
 }
 
 /// The fields that all three descriptors start with, which are the median's.
@@ -132,11 +146,11 @@ macro_rules! shared_fields {
 }
 
 /// Checks what the three share. `pointers` are the input, values and indices, or `None` for a workspace
-/// query. `target` checks the rest, given the length of a row.
+/// query. `target` checks the rest, given the rows.
 unsafe fn check(
     desc: &ferrostat_median_desc,
     pointers: Option<[*const c_void; 3]>,
-    target: impl FnOnce(u64, &mut Placement) -> Result<Target>,
+    target: impl FnOnce(&Rows, &mut Placement) -> Result<Target>,
 ) -> Result<Call> {
     // SAFETY: the caller vouches for the descriptor's arrays.
     let (shape, strides) = unsafe {
@@ -156,7 +170,7 @@ unsafe fn check(
         "a reduced axis of shape {:?} is empty, so there is nothing to select",
         shape.extents()
     );
-    let target = target(rows.n(), &mut placement)?;
+    let target = target(&rows, &mut placement)?;
     let results = rows.count().saturating_mul(target.count());
     if results > 1 << 48 {
         return Err(error!(Unsupported, "q_count is {}, which gives more than 2^48 results", target.count()));
@@ -178,7 +192,16 @@ unsafe fn check(
             placement.tensor("input", input, rows.dtype.size(), (&shape, &strides), Read)?;
         select.values = placement.required("values", values, select.value_dtype().size(), results, Write)?;
         select.indices = placement.optional("indices", indices, index_dtype.size(), results, Write)?;
-        if select.indices == 0 {
+        if let Some(Neighbours { indices, weights }) = select.neighbours() {
+            placement.required(
+                "neighbours",
+                with_exposed_provenance::<i64>(indices),
+                8,
+                2 * results,
+                Write,
+            )?;
+            placement.required("weights", with_exposed_provenance::<f64>(weights), 8, 2 * results, Write)?;
+        } else if select.indices == 0 {
             select.rows.forget_order();
         } else {
             require!(
@@ -209,8 +232,8 @@ pub(super) unsafe fn check_kthvalue(
     // SAFETY: the caller vouches for the descriptor and its arrays.
     unsafe {
         let desc = descriptor::read(desc)?;
-        check(&shared_fields!(desc), pointers, |n, _| {
-            let k = desc.k;
+        check(&shared_fields!(desc), pointers, |rows, _| {
+            let (k, n) = (desc.k, rows.n());
             require!((1..=n as i64).contains(&k), "k is {k}; it must be from 1 to {n}, the length of a row");
             Ok(Target::Rank(k as u64 - 1))
         })
@@ -226,27 +249,38 @@ pub(super) unsafe fn check_quantile(
     // SAFETY: the caller vouches for the descriptor, its arrays and q.
     unsafe {
         let desc = descriptor::read(desc)?;
-        check(&shared_fields!(desc), pointers, |n, placement| {
-            quantiles(&desc, q, n, placement).map(Target::Quantiles)
+        check(&shared_fields!(desc), pointers, |rows, placement| {
+            quantiles(&desc, q, rows, placement).map(Target::Quantiles)
         })
     }
+}
+
+fn neighbours(desc: &ferrostat_quantile_desc, rows: &Rows, on_cuda: bool) -> Result<Option<Neighbours>> {
+    let (indices, weights) = (desc.neighbours.expose_provenance(), desc.weights.expose_provenance());
+    require!(
+        (indices == 0) == (weights == 0),
+        "only one of neighbours and weights is null; give both or neither"
+    );
+    let (count, n) = (rows.count(), rows.n());
+    if indices != 0 && on_cuda && (n > LONGEST_ROW_WITH_NEIGHBOURS || count * n > MOST_VALUES_WITH_NEIGHBOURS)
+    {
+        return Err(error!(
+            Unsupported,
+            "neighbours is given for {count} rows of {n}; on CUDA the limits are 2^32 - 2^16 values in a row, \
+             and 2^36 in all"
+        ));
+    }
+    Ok((indices != 0).then_some(Neighbours { indices, weights }))
 }
 
 unsafe fn quantiles(
     desc: &ferrostat_quantile_desc,
     q: Option<*const c_void>,
-    n: u64,
+    rows: &Rows,
     placement: &mut Placement,
 ) -> Result<Quantiles> {
     let count = desc.q_count;
     require!((0..=1 << 24).contains(&count), "q_count is {count}; it must be from 0 to 2^24");
-    // A long row is read again for every few q, and each time is a launch.
-    if placement.on_cuda && n > 4096 && count > 1 << 16 {
-        return Err(error!(
-            Unsupported,
-            "q_count is {count}; for rows of {n} the limit is 2^16, so sort them instead"
-        ));
-    }
     let dtype = dtype("q_dtype", desc.q_dtype)?;
     require!(
         matches!(dtype, DType::F32 | DType::F64),
@@ -265,14 +299,24 @@ unsafe fn quantiles(
         FERROSTAT_INTERPOLATION_MIDPOINT => Interpolation::Midpoint,
         other => return Err(unknown("interpolation", other, "a FERROSTAT_INTERPOLATION_*")),
     };
-    let single_precision = dtype == DType::F32 && n <= 1 << 24;
+    let gives_elements = desc.flags & FERROSTAT_QUANTILE_ELEMENTS != 0;
+    let is_between = matches!(interpolation, Interpolation::Linear | Interpolation::Midpoint);
+    require!(
+        !gives_elements || !(is_between || desc.flags & FERROSTAT_VALUES_F64 != 0),
+        "flags has FERROSTAT_QUANTILE_ELEMENTS; use the interpolation lower, higher or nearest, \
+         without FERROSTAT_VALUES_F64"
+    );
+    let single_precision = dtype == DType::F32 && rows.n() <= 1 << 24;
     let mut quantiles = Quantiles {
         count: count as u64,
+        on_host: !on_cuda,
         host: Vec::new(),
         device: 0,
         dtype,
         single_precision,
         interpolation,
+        gives_elements,
+        neighbours: neighbours(desc, rows, placement.on_cuda)?,
     };
     let Some(q) = q.filter(|_| count > 0) else { return Ok(quantiles) };
     if on_cuda {
@@ -365,7 +409,8 @@ pub unsafe extern "C" fn ferrostat_quantile_workspace(
 }
 
 /// Writes each q's quantile of each row. `values` is dense: `q_count`, then the shape without the reduced
-/// axes. It has the input's type, or float64 for integers and with FERROSTAT_VALUES_F64.
+/// axes. It has the input's type, or float64 for integers and with FERROSTAT_VALUES_F64, but see
+/// FERROSTAT_QUANTILE_ELEMENTS.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferrostat_quantile(
     desc: *const ferrostat_quantile_desc,

@@ -60,7 +60,12 @@ modules! {
         "count_8" "count_16" "count_32" "count_64" "write_8" "write_16" "write_32" "write_64"
     ];
     TOPK_SORT = "topk_sort" [
-        "tiles_8" "tiles_16" "tiles_32" "tiles_64" "merge_8" "merge_16" "merge_32" "merge_64"
+        "rows_8" "rows_16" "rows_32" "rows_64" "count_8" "count_16" "count_32" "count_64"
+        "move_8" "move_16" "move_32" "move_64"
+    ];
+    SELECT_SORT = "select_sort" ["8" "16" "32" "64" "upload"];
+    SELECT_RADIX = "select_radix" [
+        "clear" "narrow" "count_8" "count_16" "count_32" "count_64" "write_8" "write_16" "write_32" "write_64"
     ];
     SELECT_NETWORK = "select_network" [
         "8_any8" "8_any16" "16_any8" "16_any16" "32_any8" "32_any16" "64_any8"

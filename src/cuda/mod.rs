@@ -9,7 +9,7 @@ mod plan;
 mod tests;
 
 pub use kernels::TARGETS;
-pub use plan::Workspace;
+pub use plan::{LONGEST_ROW_WITH_NEIGHBOURS, MOST_VALUES_WITH_NEIGHBOURS, Workspace};
 
 use crate::error::{Error, Result};
 use crate::problem::{Buffer, Problem};

@@ -6,6 +6,7 @@ use super::params::common::{
     Input, MOST_CLUSTER_BLOCKS, SPREAD_BINS, SPREAD_ROUND_BYTES, SPREAD_SLOT_BYTES, Sharing, SurvivorTable,
 };
 use super::params::select::*;
+use super::params::sort::SORT_DIGITS;
 use super::params::team::Stripes;
 use super::params::topk::*;
 use super::plan::{self, Gpu, Launch, Schedule, Workspace};
@@ -175,9 +176,25 @@ fn digit_piece(launch: &Launch, size: u64) -> Piece {
     (p.totals, teams * u64::from(p.team_words) * 4)
 }
 
+fn check_sorted_rows(launch: &Launch, pitch: u32, rows: u32, size: u64) {
+    assert!(rows <= SORT_DIGITS && launch.threads >= SORT_DIGITS && rows * pitch <= 1 << 16);
+    assert!(launch.shared_bytes >= launch.threads / 8 * SORT_DIGITS + rows * pitch * (size as u32 + 4));
+}
+
+fn radix_piece(launch: &Launch) -> Piece {
+    let p: RadixParams = read(&launch.parameters);
+    let searches = 2 * p.targets.count;
+    assert!(p.tables >= RADIX_HEADER_WORDS + searches * RADIX_SEARCH_BYTES / 4);
+    assert!(searches < 1 << p.log_slots && p.histograms >= p.tables + (2 << p.log_slots));
+    assert!(p.histogram_words >= (searches << p.log_pitch).max(1 << p.bits));
+    assert!(p.next_bits <= p.log_pitch && (p.log_lanes + 2..=11).contains(&p.bits));
+    assert!(p.state_words >= p.histograms + 2 * p.histogram_words);
+    (p.states, 4 * u64::from(p.rows.checked_mul(p.state_words).expect("words count in 32 bits")))
+}
+
 fn selection_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
     let entries = |entries: Entries, rows: u64, results: Results| {
-        let index_size = if results.wide_indices == 0 { 4 } else { 8 };
+        let index_size = if entries.wide == 0 { 4 } else { 8 };
         [(entries.keys, rows * results.k * size), (entries.indices, rows * results.k * index_size)]
     };
     match launch.kernel.module_name().to_str().unwrap() {
@@ -239,10 +256,29 @@ fn selection_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
             pieces.extend(survivor_pieces(p.survivors, &p.input, size));
             pieces
         }
-        "topk_sort" => {
-            let p: SortParams = read(&launch.parameters);
-            [p.from, p.to].map(|run| entries(run, p.input.rows, p.results)).concat()
+        "topk_sort" if name(launch).contains("rows") => {
+            let p: SortRowsParams = read(&launch.parameters);
+            check_sorted_rows(launch, p.pitch.value, p.block_rows, size);
+            entries(p.entries, p.input.rows, p.results).into()
         }
+        "topk_sort" => {
+            let p: SortPassParams = read(&launch.parameters);
+            assert!(p.segments.value * p.segment_length >= p.results.k && p.segment_length < 1 << 32);
+            let mut pieces = p.entries.map(|run| entries(run, p.input.rows, p.results)).concat();
+            assert!(p.segments.value == 1 || p.counts != 0);
+            pieces.push((p.counts, p.input.rows * p.segments.value * u64::from(4 * SORT_DIGITS)));
+            pieces
+        }
+        "select_sort" if name(launch).ends_with("upload") => {
+            let p: UploadParams = read(&launch.parameters);
+            vec![(p.to, 8 * p.count)]
+        }
+        "select_sort" => {
+            let p: SortedSelectParams = read(&launch.parameters);
+            check_sorted_rows(launch, p.pitch.value, p.block_rows, size);
+            Vec::new()
+        }
+        "select_radix" => vec![radix_piece(launch)],
         _ => Vec::new(),
     }
 }

@@ -11,7 +11,7 @@ pub use activation::Activation;
 pub use batchnorm::{BatchNorm, Saved, Stage, Tensor};
 pub use buffer::{Access, Buffer};
 pub use dtype::DType;
-pub use selection::{Interpolation, NanRule, Quantiles, Select, Target, TopK};
+pub use selection::{Interpolation, NanRule, Neighbours, Quantiles, Select, Target, TopK};
 pub use view::{Dim, Dims, MAX_DIMS, Rows, Shape};
 
 // One lives on the stack for the length of a call, so boxing the large variant would gain nothing.

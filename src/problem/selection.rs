@@ -39,6 +39,18 @@ impl Select {
         let widens = self.values_f64 || !self.rows.dtype.is_float();
         if self.target.interpolates() && widens { DType::F64 } else { self.rows.dtype }
     }
+
+    pub fn neighbours(&self) -> Option<Neighbours> {
+        match &self.target {
+            Target::Quantiles(quantiles) => quantiles.neighbours,
+            _ => None,
+        }
+    }
+
+    /// The bytes of output for each result, apart from the index of a median or a k-th value.
+    pub fn result_bytes(&self) -> u64 {
+        self.value_dtype().size() + if self.neighbours().is_some() { 32 } else { 0 }
+    }
 }
 
 /// Which ranks are wanted among the `m` values that take part, counted from 0.
@@ -63,7 +75,7 @@ impl Target {
 
     /// Whether the result is computed in float64, and is not simply an element.
     pub fn interpolates(&self) -> bool {
-        matches!(self, Self::MeanMedian | Self::Quantiles(_))
+        matches!(self, Self::MeanMedian | Self::Quantiles(Quantiles { gives_elements: false, .. }))
     }
 }
 
@@ -80,6 +92,7 @@ impl Target {
 #[derive(Clone, Debug)]
 pub struct Quantiles {
     pub count: u64,
+    pub on_host: bool,
     /// The q that came from host memory, all in `0..=1`. Empty if they are on the device.
     pub host: Vec<f64>,
     pub device: usize,
@@ -87,6 +100,19 @@ pub struct Quantiles {
     /// Whether the position is the float32 product of float32 factors.
     pub single_precision: bool,
     pub interpolation: Interpolation,
+    /// Whether a result is the element of its rank, in the input's type. Its position then has no fraction.
+    pub gives_elements: bool,
+    pub neighbours: Option<Neighbours>,
+}
+
+/// Where each quantile came from, laid out as the values are.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Neighbours {
+    /// The int64 indices of the elements that a stable sort puts at the floors of the positions, and then of
+    /// those at their ceilings. A result that is NaN has the last rank for both, or the first if NaNs are skipped.
+    pub indices: usize,
+    /// Their weights, as float64.
+    pub weights: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -290,5 +290,5 @@ pub const UNTRACKED_COMPOSITES: &[Operator] = &[
 
 fn untracked_quantile(a: &Values, q: Q, skip_nan: bool) -> Outcome<Results> {
     let dim = a.maybe_number(2).map(|dim| dim as i64);
-    Quantile::new(a.tensor(0)?, q, dim, &a.text(4)?)?.run(a.flag(3), skip_nan).map(all)
+    Quantile::new(a.tensor(0)?, q, dim, &a.text(4)?)?.run(a.flag(3), skip_nan, false).map(all)
 }

@@ -23,6 +23,7 @@ pub fn all(tensors: impl IntoIterator<Item = Tensor>) -> Results {
     results(tensors.into_iter().map(Some))
 }
 
+const QUANTILE: &[Type] = &[TENSOR, MAYBE_TENSOR, NUMBER, MAYBE_NUMBER, NUMBER, TEXT, NUMBER];
 const NORM: &[Type] = &[
     TENSOR,
     MAYBE_TENSOR,
@@ -80,12 +81,15 @@ pub const ON_TENSORS: &[Operator] = &[
         "quantile",
         "(Tensor input, Tensor? q, float scalar, int? dim, bool keepdim, str interpolation, bool skip_nan)"
         " -> Tensor",
-        &[TENSOR, MAYBE_TENSOR, NUMBER, MAYBE_NUMBER, NUMBER, TEXT, NUMBER],
-        |a| {
-            let q = a.maybe_tensor(1)?.map_or(Q::Number(a.float(2)), Q::Tensor);
-            let dim = a.maybe_number(3).map(|dim| dim as i64);
-            Quantile::new(a.tensor(0)?, q, dim, &a.text(5)?)?.run(a.flag(4), a.flag(6)).map(all)
-        }
+        QUANTILE,
+        |a| quantile(a, false)
+    ),
+    ours!(
+        "quantile_neighbours",
+        "(Tensor input, Tensor? q, float scalar, int? dim, bool keepdim, str interpolation, bool skip_nan)"
+        " -> (Tensor, Tensor, Tensor)",
+        QUANTILE,
+        |a| quantile(a, true)
     ),
     // The same kernel twice: a tracer must know whether it writes the buffers.
     ours!(
@@ -133,6 +137,12 @@ pub const SETTINGS: &[Operator] = &[
         Ok(Vec::new())
     }),
 ];
+
+fn quantile(a: Values, with_neighbours: bool) -> Outcome<Results> {
+    let q = a.maybe_tensor(1)?.map_or(Q::Number(a.float(2)), Q::Tensor);
+    let dim = a.maybe_number(3).map(|dim| dim as i64);
+    Quantile::new(a.tensor(0)?, q, dim, &a.text(5)?)?.run(a.flag(4), a.flag(6), with_neighbours).map(all)
+}
 
 /// What both directions' arguments start and end with.
 fn start_norm(a: &Values, eps: f64) -> Outcome<Norm> {

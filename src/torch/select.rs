@@ -243,7 +243,8 @@ impl Quantile {
         Ok(Self { rows, q, interpolation, dtype })
     }
 
-    pub fn run(self, keepdim: bool, skip_nan: bool) -> Outcome<[Tensor; 1]> {
+    /// The values, and if they are wanted, the neighbours' indices and the weights.
+    pub fn run(self, keepdim: bool, skip_nan: bool, with_neighbours: bool) -> Outcome<Vec<Tensor>> {
         let (device, mut shape) = (self.rows.input.device, self.rows.shape_with(keepdim.then_some(1)));
         let is_single = self.dtype == F32 && self.rows.length() <= LONGEST_STOCK_ROW;
         let rows = self.rows.within_limits()?;
@@ -277,8 +278,16 @@ impl Quantile {
                 }
             }
         }
-        let values = Tensor::empty(&shape, self.dtype, device)?;
-        let (from, to) = (rows.input.read("input")?, values.write("values")?);
+        let mut results = vec![Tensor::empty(&shape, self.dtype, device)?];
+        if with_neighbours {
+            shape.insert(0, 2);
+            let neighbours = Tensor::empty(&shape, I64, device)?;
+            let weights = Tensor::empty(&shape, F64, device)?;
+            (desc.neighbours, desc.weights) =
+                (neighbours.write("neighbours")?.cast(), weights.write("weights")?.cast());
+            results.extend([neighbours, weights]);
+        }
+        let (from, to) = (rows.input.read("input")?, results[0].write("values")?);
         run(
             c"ferrostat_quantile",
             device,
@@ -289,6 +298,6 @@ impl Quantile {
                 ferrostat_quantile(&desc, from, q, to, workspace, bytes, stream)
             },
         )?;
-        Ok([values])
+        Ok(results)
     }
 }

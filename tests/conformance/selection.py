@@ -157,7 +157,7 @@ def interpolate(a, b, weight, midpoint):
 
 class SortedRows:
     def __init__(self, rows, skip_nan):
-        self.rows, self.keys = rows, data.native(rows)
+        self.rows, self.keys, self.skip_nan = rows, data.native(rows), skip_nan
         self.sorted = np.sort(self.keys)
         nans = np.count_nonzero(np.isnan(self.keys), axis=1)
         self.is_nan = nans == rows.shape[1] if skip_nan else nans > 0
@@ -176,13 +176,27 @@ class SortedRows:
         values = self.rows[np.arange(len(indices)), indices]
         return {"values": values, "indices": indices.astype(data.DTYPES[index_dtype])}
 
-    def quantiles(self, q, interpolation):
-        valid = ((q >= 0) & (q <= 1))[:, None]
+    def positions(self, q, interpolation):
         precision = q.dtype if self.rows.shape[1] <= 2**24 else np.float64
-        position = np.where(valid, q[:, None], 0).astype(precision) * self.last.astype(precision)
-        position = position.astype(np.float64)
-        snap = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}.get(interpolation)
-        position = snap(position) if snap else position
+        position = np.where((q >= 0) & (q <= 1), q, 0)[:, None].astype(precision) * self.last.astype(
+            precision
+        )
+        snap = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}.get(interpolation, lambda x: x)
+        return snap(position.astype(np.float64))
+
+    def neighbours(self, q, interpolation):
+        position = self.positions(q, interpolation)
+        position[:, self.is_nan] = 0 if self.skip_nan else self.rows.shape[1] - 1
+        weights = position - np.floor(position)
+        weights = np.ceil(weights) / 2 if interpolation == "midpoint" else weights
+        ranks = np.stack([np.floor(position), np.ceil(position)]).astype(np.int64)
+        return {
+            "neighbours": np.argsort(self.keys, kind="stable")[np.arange(len(self.rows)), ranks],
+            "weights": np.stack([1 - weights, weights]),
+        }
+
+    def quantiles(self, q, interpolation):
+        valid, position = ((q >= 0) & (q <= 1))[:, None], self.positions(q, interpolation)
         a, b = (self.at(end(position).astype(np.int64)).astype(np.float64) for end in (np.floor, np.ceil))
         values = interpolate(a, b, position - np.floor(position), interpolation == "midpoint")
         values[self.is_nan | ~valid] = np.nan
@@ -217,6 +231,10 @@ class Select(Case):
         desc = job.desc(kind, source, options, axes=axes, **fields)
         operation = type(self).__name__.lower()
         index_bytes = 0 if leading else 4 if self.index_dtype == "i32" else 8
+        if getattr(self, "neighbours", False):
+            desc.neighbours = job.tensor("neighbours", (2, *shape), np.int64).address
+            desc.weights = job.tensor("weights", (2, *shape), np.float64).address
+            index_bytes = 32
         job.workspace(operation, [desc], math.prod(shape) * (dtype.itemsize + index_bytes))
         pointers = {"q": q, "values": values} if leading else {"values": values, "indices": indices}
         job.call(operation, desc, input=source, **pointers)
@@ -224,7 +242,7 @@ class Select(Case):
         def check(results):
             __tracebackhide__ = True
             for name, want in reference(SortedRows(rows, self.skip_nan)).items():
-                same_bits(name, results[name], data.repeat_rows(want.T, count).T.reshape(shape))
+                same_bits(name, results[name], data.repeat_rows(want.T, count).T.reshape(results[name].shape))
 
         return check
 
@@ -261,6 +279,16 @@ class Quantile(Select):
     interpolation: str = "linear"
     q_dtype: str = "f64"
     q_on_device: bool = False
+    neighbours: bool = False
+    elements: bool = False
+
+    def reference(self, rows, q):
+        if self.elements:
+            ranks = np.where(rows.is_nan, rows.last, rows.positions(q, self.interpolation)).astype(np.int64)
+            results = rows.element(ranks, "")
+        else:
+            results = {"values": rows.quantiles(q, self.interpolation)}
+        return results | rows.neighbours(q, self.interpolation) if self.neighbours else results
 
     def build(self, job):
         q = self.q
@@ -270,9 +298,10 @@ class Quantile(Select):
         return self.add_call(
             job,
             _abi.QuantileDesc,
-            lambda rows: {"values": rows.quantiles(q, self.interpolation)},
+            lambda rows: self.reference(rows, q),
             leading=(len(q),),
-            interpolates=True,
+            interpolates=not self.elements,
+            options=flags(QUANTILE_ELEMENTS=self.elements),
             q=job.tensor("q", q.shape, q.dtype, values=q) if self.q_on_device else q.ctypes.data,
             q_count=len(q),
             q_dtype=code(self.q_dtype),

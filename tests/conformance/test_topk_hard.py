@@ -66,3 +66,20 @@ def test_nan_of_either_sign_ranks_above_infinity(backend):
 def test_the_lowest_integer_has_the_largest_magnitude(backend):
     results = TopK((4,), 3, dtype="i8", by_magnitude=True, values=[-127, 127, -128, 0]).run(backend)
     assert results["values"].tolist() == [-128, -127, 127]
+
+
+@pytest.mark.parametrize("dtype", ["i8", "bf16", "f32", "f64"])
+@pytest.mark.parametrize(("n", "k"), [(20_001, 40), (70_001, 1)])
+def test_winners_at_the_edges_of_unaligned_chunks(gpu_backend, dtype, n, k):
+    """Rows of odd length start at every alignment. A winner must count for its own chunk, not for a neighbour."""
+    rng, values = np.random.default_rng(n), np.zeros((8, n), np.float32)
+    for row in values:
+        edges = rng.choice(np.arange(1024, n - 1024, 256), k + 1, replace=False)
+        row[edges + rng.integers(-3, 4, k + 1)] = rng.permutation(k + 1) + 1
+    TopK(values.shape, k, dtype=dtype, values=values).run(gpu_backend)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32", "f64"])
+def test_many_long_columns(gpu_backend, dtype):
+    """With so many chunks, a thread writes the keys of several at once."""
+    TopK((40_001, 1700), 100, axis=0, dtype=dtype, lengths="i32").run(gpu_backend)

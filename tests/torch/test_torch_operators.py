@@ -57,6 +57,7 @@ def operator_samples(device):
         ("median_of_all", (rows, False)),
         ("quantile", (rows, None, 0.3, None, True, "nearest", False)),
         ("quantile", (rows, q, 0.0, 1, False, "linear", True)),
+        ("quantile_neighbours", (rows, q, 0.0, 1, True, "midpoint", False)),
         ("norm", (rows, weight, None, None, None, *running[:2], None, None, _abi.BATCHNORM_EVAL, *numbers)),
         *[
             ("norm", (view, *nothing, _abi.BATCHNORM_INSTANCE, *numbers))
@@ -176,7 +177,7 @@ def test_subclasses_keep_their_type(device):
 def test_vmap_of_selections(device, shape, in_dim, calls):
     x = torch.randn(shape, device=device)
     results = torch.vmap(lambda one: selections(ft, one), in_dim)(x)
-    assert len(calls()) == 9
+    assert len(calls()) == 7
     expected = [
         torch.stack(parts) for parts in zip(*(selections(torch, t) for t in x.unbind(in_dim)), strict=True)
     ]

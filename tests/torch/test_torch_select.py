@@ -430,3 +430,19 @@ def test_running_out_of_memory_keeps_its_type(device):
 def test_lengths_that_fit_two_ways_are_refused(device):
     with pytest.raises(RuntimeError, match=r"\(3, 1\).*\(1, 3\)"):
         ft.topk(torch.rand(3, 3, 5, device=device), 2, lengths=torch.arange(3, device=device))
+
+
+@pytest.mark.parametrize("dim", [None, 0, 1])
+def test_a_quantiles_gradient_saves_only_its_neighbours(device, dim):
+    """Among ties it goes where a stable sort sends it."""
+    x = torch.randint(5, (300, 250), generator=torch.Generator().manual_seed(0)).double().to(device)
+    x.requires_grad_()
+    q, saved = x.new_tensor([0, 0.3, 0.3, 0.77]), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
+        values = ft.quantile(x, q, dim)
+    assert sum(saved) == 4 * values.numel()
+    rows = x.flatten() if dim is None else x.movedim(dim, 0)
+    ordered, position = rows.sort(dim=0, stable=True).values, q * (len(rows) - 1)
+    weight = position.frac().view(-1, *[1] * (rows.ndim - 1))
+    want = ordered[position.floor().long()].lerp(ordered[position.ceil().long()], weight)
+    assert_close(*(torch.autograd.grad(each.sum(), x)[0] for each in (values, want)))

@@ -56,6 +56,8 @@ struct Selected {
   at::Tensor values, indices;
   int64_t dim = 0;
   bool keepdim = true;
+  // Whether a row may have an index more than once. The results then keep their dimension.
+  bool repeats = false;
 
   static Selected allocate(const at::Tensor& input, const Shape& shape, int64_t dim, bool keepdim) {
     return {input.new_empty(shape), empty(input, shape, at::kLong), dim, keepdim};
@@ -69,14 +71,18 @@ struct SelectByIndex : torch::autograd::Function<SelectByIndex> {
     context->saved_data["shape"] = input.sizes();
     context->saved_data["dim"] = selected.dim;
     context->saved_data["keepdim"] = selected.keepdim;
+    context->saved_data["repeats"] = selected.repeats;
     return selected.values;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     auto& data = context->saved_data;
-    return {at::value_selecting_reduction_backward(gradients[0], data["dim"].toInt(),
-                                                   context->get_saved_variables()[0],
-                                                   data["shape"].toIntVector(), data["keepdim"].toBool()),
+    const at::Tensor gradient = gradients[0], indices = context->get_saved_variables()[0];
+    const int64_t dim = data["dim"].toInt();
+    const Shape shape = data["shape"].toIntVector();
+    if (data["repeats"].toBool())
+      return {gradient.new_zeros(shape).scatter_add(dim, indices, gradient), at::Tensor()};
+    return {at::value_selecting_reduction_backward(gradient, dim, indices, shape, data["keepdim"].toBool()),
             at::Tensor()};
   }
 };
@@ -206,8 +212,7 @@ inline std::tuple<at::Tensor&, at::Tensor&> write_out(at::Tensor& values, at::Te
 struct Quantiles {
   // Up to this length, a float32 q gives a float32 position, as in ATen.
   static constexpr int64_t SINGLE_PRECISION_ROW = int64_t{1} << 24;
-  // The library's limit for long rows on a GPU. For so many, ATen's sort is the faster way anywhere.
-  static constexpr int64_t MOST_Q = int64_t{1} << 16;
+  static constexpr int64_t MOST_Q = int64_t{1} << 24;
 
   at::Tensor input;
   std::optional<int64_t> dim;
@@ -266,6 +271,13 @@ struct Quantiles {
     Shape shape = reduced_shape(input, axis, keepdim);
     if (q.dim() == 1) shape.insert(shape.begin(), q.numel());
     const at::Tensor values = input.new_empty(shape);
+    const bool follows_q = needs_gradient(q) || has_tangent(q);
+    at::Tensor neighbours, weights;
+    if (follows_q || needs_gradient(input) || has_tangent(input)) {
+      shape.insert(shape.begin(), 2);
+      weights = empty(input, shape, at::kDouble);
+      neighbours = empty(input, shape, at::kLong);
+    }
     compute(input, [&] {
       const Rows rows(input, axis);
       auto desc = describe<ferrostat_quantile_desc>(rows.data);
@@ -275,42 +287,46 @@ struct Quantiles {
       desc.q_dtype = pytorch::dtype(q);
       desc.q_memory = q.is_cuda() ? FERROSTAT_MEMORY_CUDA : FERROSTAT_MEMORY_HOST;
       desc.interpolation = interpolation();
+      if (neighbours.defined()) {
+        desc.neighbours = neighbours.data_ptr<int64_t>();
+        desc.weights = weights.data_ptr<double>();
+      }
       run(ferrostat_quantile, desc, rows.data, data_of(q).contiguous(), values);
     });
-    if (!needs_gradient(input) && !needs_gradient(q) && !has_tangent(input) && !has_tangent(q)) return values;
-    // The derivatives are those of interpolating in the sorted row, and the values stay the library's.
-    const at::Tensor tracked =
-        interpolate(q).movedim(-1, 0).reshape(shape).clone(at::MemoryFormat::Contiguous);
+    if (!neighbours.defined()) return values;
+    // The derivatives are those of interpolating between the neighbours, and the values stay the library's.
+    const at::Tensor ends = elements(neighbours, axis);
+    const bool is_linear = interpolation() == FERROSTAT_INTERPOLATION_LINEAR;
+    const at::Tensor weight =
+        follows_q && is_linear ? weights[1].add(movement(q, axis, values.dim())) : weights[1];
+    const bool lies_between = is_linear || interpolation() == FERROSTAT_INTERPOLATION_MIDPOINT;
+    const at::Tensor rough = lies_between ? ends[0].lerp(ends[1], weight.to(input.scalar_type())) : ends[0];
+    const at::Tensor tracked = rough.clone(at::MemoryFormat::Contiguous);
     tracked.detach().copy_(values);
     return tracked;
   }
 
-  // Each row's quantiles, along the last dimension.
-  at::Tensor interpolate(const at::Tensor& q) const {
-    const int64_t last = length() - 1;
-    const at::Tensor rows = dim ? input.movedim(*dim, -1) : input.reshape(-1);
-    const at::Tensor sorted = std::get<0>(best(rows, last + 1, rows.dim() - 1, FERROSTAT_TOPK_SMALLEST));
-    const at::Tensor nans = sorted.ne(sorted).sum(-1, true);
-    // A number is passed to the device in a launch, since a copy would wait for it.
-    const bool is_number = q.device() != input.device();
-    const at::Tensor fractions = is_number
-                                     ? input.new_full({1}, q.item(), input.options().dtype(position_type()))
-                                     : q.reshape(-1).to(position_type());
-    // Unless NaNs are skipped, a row that has one takes its last rank, which is a NaN.
-    at::Tensor position = skip_nan ? fractions.mul(nans.neg().add(last).clamp_min(0))
-                                   : fractions.mul(nans.eq(0).mul(last)).add(nans.ne(0).mul(last));
-    const ferrostat_interpolation rule = interpolation();
-    if (rule == FERROSTAT_INTERPOLATION_LOWER) position = position.floor();
-    if (rule == FERROSTAT_INTERPOLATION_HIGHER) position = position.ceil();
-    if (rule == FERROSTAT_INTERPOLATION_NEAREST) position = position.round();
-    // A device's q is not checked, and must not lead outside the row.
-    const auto value_at = [&](const at::Tensor& rank) {
-      return sorted.gather(-1, rank.to(at::kLong).clamp(0, last));
-    };
-    const at::Tensor below = position.detach().floor(), lower = value_at(below);
-    if (rule == FERROSTAT_INTERPOLATION_MIDPOINT) return lower.lerp(value_at(position.ceil()), 0.5);
-    if (rule != FERROSTAT_INTERPOLATION_LINEAR) return lower;
-    return lower.lerp(value_at(position.ceil()), position.sub(below).to(input.scalar_type()));
+  // The elements that the neighbours' indices name, in their shape.
+  at::Tensor elements(const at::Tensor& neighbours, std::optional<int64_t> axis) const {
+    const at::Tensor rows = axis ? input : input.reshape(-1);
+    const int64_t along = axis.value_or(0);
+    Shape listed = reduced_shape(rows, along, false);
+    listed.insert(listed.begin(), -1);
+    const at::Tensor indices = neighbours.reshape(listed).movedim(0, along);
+    const Selected selected{rows.detach().gather(along, indices), indices, along, true, true};
+    return std::get<0>(with_derivatives(rows, selected)).movedim(along, 0).reshape(neighbours.sizes());
+  }
+
+  // Zeros with the derivative of the positions, which are q times the last rank. A result that is NaN stays
+  // put.
+  at::Tensor movement(const at::Tensor& q, std::optional<int64_t> axis, int64_t result_dims) const {
+    const at::Tensor is_nan = input.isnan();
+    const at::Tensor nans = axis ? is_nan.sum(*axis, keepdim) : is_nan.sum();
+    const at::Tensor last =
+        skip_nan ? nans.neg().add(length() - 1).clamp_min(0) : nans.eq(0).mul(length() - 1);
+    Shape leading = q.sizes().vec();
+    leading.resize(result_dims, 1);
+    return q.sub(q.detach()).to(at::kDouble).reshape(leading).mul(last);
   }
 };
 

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -20,15 +19,9 @@ _INTERPOLATIONS = {
     "nearest": _abi.INTERPOLATION_NEAREST,
     "midpoint": _abi.INTERPOLATION_MIDPOINT,
 }
-# The methods whose result is an element, and how each turns a position into a rank.
-_ROUNDINGS: dict[str, Callable[[Array], Array]] = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}
+# The methods whose result is an element.
+_ROUNDINGS = ("lower", "higher", "nearest")
 _FLOAT64 = np.dtype(np.float64)
-
-
-def _positions(q: Array, n: int) -> Array:
-    """q (n - 1), rounded as the library rounds it: to q's type, as long as that holds every rank."""
-    dtype = q.dtype if n <= 1 << 24 else _FLOAT64
-    return q.ravel().astype(dtype) * dtype.type(n - 1)
 
 
 class Reduction:
@@ -50,14 +43,9 @@ class Reduction:
         own = self.interpolated_dtype
         return own if getattr(out, "dtype", dtype) == own else _FLOAT64
 
-    def sorted_on_host(self) -> Array:
-        """A matrix with a sorted copy of each row."""
-        order = sorted(range(self.array.ndim), key=lambda axis: self.mask >> axis & 1)
-        matrix = self.array.transpose(order).copy().reshape(-1, self.n)
-        matrix.sort()
-        return matrix
-
     def flags_for(self, result: Array) -> int:
+        if not is_float(result.dtype):
+            return self.flags | _abi.QUANTILE_ELEMENTS
         return self.flags | _abi.VALUES_F64 * bool(result.dtype == _FLOAT64)
 
 
@@ -182,13 +170,10 @@ class QuantileOperations(ArrayLibrary):
                 dtype = rows.interpolated_dtype
             else:
                 dtype = np.promote_types(a.dtype, q.dtype)
-            if picks_integers and a.itemsize == 8:
-                result = self._target(shape, a.dtype, out, a)
-                self._select_ranks(rows, _ROUNDINGS[method](_positions(q, rows.n)), result)
-            else:
-                result = self._target(shape, rows.computed_dtype(dtype, out), out, a, q)
-                if rows.n:
-                    self._interpolate(rows, q, method, result)
+            computed = dtype if picks_integers else rows.computed_dtype(dtype, out)
+            result = self._target(shape, computed, out, a, q)
+            if rows.n:
+                self._interpolate(rows, q, method, result)
             casts_freely = bool(rows.flags) or method in _ROUNDINGS
             if casts_freely:
                 self._check_integers(rows, result, out, checked_q=isinstance(q, np.ndarray))
@@ -224,19 +209,6 @@ class QuantileOperations(ArrayLibrary):
             interpolation=_INTERPOLATIONS[method],
         )
         self.call("quantile", desc, rows.array, q.ctypes.data if on_host else q, result)
-
-    def _select_ranks(self, rows: Reduction, ranks: Array, result: Array) -> None:
-        """One pass for each rank, or a sort, since a float64 quantile cannot hold every 64-bit integer."""
-        # On the host, a sort costs about as much as one pass for each two bits of the row's length.
-        if self.memory == _abi.MEMORY_HOST and len(ranks) > max(1, rows.n.bit_length() // 2):
-            ordered = rows.sorted_on_host()
-            result.reshape(len(ranks), len(ordered))[...] = ordered.take(ranks.astype(np.intp), axis=1).T
-            return
-        desc = self.describe(_abi.KthvalueDesc, rows.array, 0, axes=rows.mask)
-        step = math.prod(rows.shape) * result.itemsize
-        for i, rank in enumerate(ranks):
-            desc.k = int(rank) + 1
-            self.call("kthvalue", desc, rows.array, self.address(result) + i * step, None)
 
     def _target(
         self, shape: tuple[int, ...], dtype: np.dtype[Any], out: Array | None, *inputs: Array

@@ -34,6 +34,7 @@ kthvalue = torch.ops.ferrostat.kthvalue.default
 median = torch.ops.ferrostat.median.default
 median_of_all = torch.ops.ferrostat.median_of_all.default
 quantile = torch.ops.ferrostat.quantile.default
+quantile_neighbours = torch.ops.ferrostat.quantile_neighbours.default
 norm = torch.ops.ferrostat.norm.default
 norm_update = torch.ops.ferrostat.norm_update.default
 norm_statistics = torch.ops.ferrostat.norm_statistics.default
@@ -109,9 +110,18 @@ _fake(median_of_all)(lambda input, skip_nan: input.new_empty(()))
 
 
 @_fake(quantile)
-def _(input: Tensor, q: MaybeTensor, scalar: float, dim: int | None, keepdim: bool, *_: Any) -> Any:
+def _fake_quantile(
+    input: Tensor, q: MaybeTensor, scalar: float, dim: int | None, keepdim: bool, *_: Any
+) -> Any:
     shape = [*(() if q is None else q.shape), *_reduced(input, dim, *[1] * keepdim)]
     return input.new_empty(shape, dtype=input.dtype if input.is_floating_point() else torch.float64)
+
+
+@_fake(quantile_neighbours)
+def _(*arguments: Any) -> Any:
+    values = _fake_quantile(*arguments)
+    neighbours = values.new_empty((2, *values.shape), dtype=torch.int64)
+    return values, neighbours, torch.empty_like(neighbours, dtype=torch.float64)
 
 
 def _result_like(input: Tensor) -> Tensor:
@@ -207,16 +217,33 @@ def _(info: Any, dims: Dims, input: Tensor, skip_nan: bool) -> Any:
     return median(*_as_rows(info, input, dims[0], None), False, skip_nan)[0], 0
 
 
-@_vmap(quantile)
-def _(info: Any, dims: Dims, *arguments: Any) -> Any:
+def _batched_quantile(op: Any, info: Any, dims: Dims, arguments: Sequence[Any]) -> tuple[list[Tensor], int]:
+    """The results of `op`, and the place of vmap's dimension among those of the values, from the last."""
+
+    def listed(results: Any) -> list[Tensor]:
+        return [results] if isinstance(results, Tensor) else list(results)
+
     if dims[1] is not None:
-        return torch.stack(_one_by_one(quantile, info, dims, arguments)), 0
+        samples = [listed(results) for results in _one_by_one(op, info, dims, arguments)]
+        return [torch.stack(results, -1) for results in zip(*samples, strict=True)], 1
     input, q, scalar, dim, keepdim, *options = arguments
     rows, row_dim = _as_rows(info, input, dims[0], dim)
-    values = quantile(rows, q, scalar, row_dim, keepdim and dim is not None, *options)
+    results = listed(op(rows, q, scalar, row_dim, keepdim and dim is not None, *options))
     if keepdim and dim is None:
-        values = values.reshape(*values.shape, *[1] * (input.ndim - 1))
-    return values, 0 if q is None else q.ndim
+        results = [result.reshape(*result.shape, *[1] * (input.ndim - 1)) for result in results]
+    return results, results[0].ndim - (0 if q is None else q.ndim)
+
+
+@_vmap(quantile)
+def _(info: Any, dims: Dims, *arguments: Any) -> Any:
+    (values,), place = _batched_quantile(quantile, info, dims, arguments)
+    return values, values.ndim - place
+
+
+@_vmap(quantile_neighbours)
+def _(info: Any, dims: Dims, *arguments: Any) -> Any:
+    results, place = _batched_quantile(quantile_neighbours, info, dims, arguments)
+    return tuple(results), tuple(result.ndim - place for result in results)
 
 
 @_vmap(norm)

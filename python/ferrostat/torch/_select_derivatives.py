@@ -5,14 +5,13 @@ PyTorch's own operations, whose derivatives are right in every order and mode.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 from torch.compiler import is_compiling
 
-from ferrostat import _abi
 from ferrostat.torch import _ops
 from ferrostat.torch._arguments import check_storage
 from ferrostat.torch._ops import MaybeTensor, is_recorded, is_transformed
@@ -141,77 +140,67 @@ def neighbours(positions: Tensor, interpolation: str) -> tuple[Tensor, Tensor, T
     return rank, rank, torch.zeros_like(below)
 
 
-class _Interpolation(NamedTuple):
-    """How quantiles came from their rows. All but `rows` have q as their last dimension."""
-
-    rows: Tensor
-    below: Tensor
-    above: Tensor
-    weight: Tensor
-    # The position's derivative by q.
-    scale: Tensor
-
-    def ends(self) -> tuple[Tensor, Tensor]:
-        below, above = (
-            _at_least_single(_take(self.rows, self.rows.ndim - 1, i)) for i in (self.below, self.above)
-        )
-        return below, above
+def _row_shape(input: Tensor, dim: int | None) -> tuple[Sequence[int], int]:
+    """The input's shape and the dimension of its rows. Without `dim`, all values are one row."""
+    return ((input.numel(),), 0) if dim is None else (input.shape, dim)
 
 
-def _interpolation(input: Tensor, q: MaybeTensor, options: tuple[Any, ...]) -> _Interpolation:
-    scalar, dim, _, interpolation, skip_nan = options
-    rows = input.reshape(-1) if dim is None else input.movedim(dim, -1)
-    rows, n = rows if rows.is_floating_point() else rows.double(), rows.shape[-1]
-    dtype = position_dtype(input.dtype, None if q is None else q.dtype, n)
-    q = input.new_full((1,), scalar, dtype=dtype) if q is None else q.reshape(-1).to(dtype)
-    nans = rows.isnan().sum(-1, keepdim=True)
-    if skip_nan:
-        scale, offset = (n - 1 - nans).clamp(min=0), torch.zeros_like(nans)
-    else:
-        # A row with a NaN takes its last rank, which is a NaN.
-        scale, offset = (nans == 0) * (n - 1), (nans != 0) * (n - 1)
-    below, above, weight = neighbours(q * scale + offset, interpolation)
-    order = _ops.topk(rows.detach(), None, n, -1, _abi.TOPK_SMALLEST | _ops.WITHOUT_VALUES)[1]
-    # A device's q is not checked, and must not lead outside the row.
-    below, above = (order.gather(-1, rank.clamp(0, n - 1)) for rank in (below, above))
-    return _Interpolation(rows, below, above, weight, scale if interpolation == "linear" else scale * 0)
+def _along_rows(results: Tensor, shape: Sequence[int], dim: int) -> Tensor:
+    """Results that have their q first, with those in place of dimension `dim` of `shape`."""
+    return results.reshape(-1, *shape[:dim], *shape[dim + 1 :]).movedim(0, dim)
+
+
+def _ends(input: Tensor, indices: Tensor, dim: int | None) -> Tensor:
+    """The elements that the neighbours' indices name, in their shape."""
+    shape, dim = _row_shape(input, dim)
+    ends = _take(input.reshape(shape), dim, _along_rows(indices, shape, dim))
+    ends = ends.movedim(dim, 0).reshape(indices.shape)
+    return _at_least_single(ends) if ends.is_floating_point() else ends.double()
+
+
+def _with_derivative_by_q(weights: Tensor, input: Tensor, q: Tensor, options: tuple[Any, ...]) -> Tensor:
+    """A linear weight moves with the position, which is q times the last rank."""
+    _, dim, keepdim, interpolation, skip_nan = options
+    shape, axis = _row_shape(input, dim)
+    nans = input.detach().reshape(shape).isnan().sum(axis, keepdim=keepdim and dim is not None)
+    last = (shape[axis] - 1 - nans).clamp(min=0) if skip_nan else (nans == 0) * (shape[axis] - 1)
+    change = (q - q.detach()).double().reshape([*q.shape, *[1] * (weights.ndim - 1 - q.ndim)])
+    change = change * (last if interpolation == "linear" else last * 0)
+    return weights + torch.stack([-change, change])
 
 
 class _Quantile(Function):
+    """Gives derivatives to values that were computed beforehand. `ends` is for the weights' derivative."""
+
     @staticmethod
-    def forward(ctx: Any, input: Tensor, q: MaybeTensor, options: tuple[Any, ...]) -> Any:
-        ctx.save_for_backward(input, q)
-        ctx.options = options
-        return _ops.quantile(input, q, *options)
+    def forward(
+        ctx: Any, input: Tensor, weights: Tensor, ends: MaybeTensor, found: Any, dim: int | None
+    ) -> Any:
+        values, indices = found
+        ctx.save_for_backward(weights, ends, indices)
+        ctx.shape, ctx.rows = input.shape, _row_shape(input, dim)
+        return values.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        input, q = ctx.saved_tensors
-        found, dim = _interpolation(input, q, ctx.options), ctx.options[1]
-        gradient = gradient.reshape(found.below.shape[-1], *found.below.shape[:-1]).movedim(0, -1)
-        grad_input = grad_q = None
+        weights, ends, indices = ctx.saved_tensors
+        grad_input = None
         if ctx.needs_input_grad[0]:
-            shares = torch.cat([gradient * (1 - found.weight), gradient * found.weight], -1).to(
-                gradient.dtype
-            )
-            indices = torch.cat([found.below, found.above], -1)
-            spread = _spread(shares, indices, found.rows.shape, -1, True)
-            grad_input = spread.reshape(input.shape) if dim is None else spread.movedim(-1, dim)
-        if ctx.needs_input_grad[1]:
-            below, above = found.ends()
-            by_row = (gradient * (above - below) * found.scale).unsqueeze(0)
-            grad_q = by_row.sum(list(range(by_row.ndim - 1))).reshape(q.shape).to(q.dtype)
-        return grad_input, grad_q, None
+            shares = _along_rows((gradient * weights).to(gradient.dtype), *ctx.rows)
+            grad_input = _spread(shares, _along_rows(indices, *ctx.rows), *ctx.rows, True).reshape(ctx.shape)
+        return grad_input, None if ends is None else gradient.double() * ends, None, None, None
 
 
 def quantile(input: Tensor, q: MaybeTensor, options: tuple[Any, ...]) -> Any:
     """`options` are the operator's other arguments."""
+    dim, follows_q = options[1], q is not None and is_tracked(q)
+    values, indices, weights = _ops.quantile_neighbours(
+        input.detach(), None if q is None else q.detach(), *options
+    )
+    if q is not None and follows_q:
+        weights = _with_derivative_by_q(weights, input, q, options)
     if not (is_transformed() or is_recorded()):
-        check_storage(input=input, q=q)
-        # PyTorch's backward needs neither unchanged, so ours keeps copies.
-        return _Quantile.apply(input.clone(), None if q is None else q.clone(), options)  # type: ignore[no-untyped-call]
-    exact = _ops.quantile(input.detach(), None if q is None else q.detach(), *options)
-    found = _interpolation(input, q, options)
-    below, above = found.ends()
-    rough = (below * (1 - found.weight) + above * found.weight).movedim(-1, 0).reshape(exact.shape)
-    return exact + (rough - rough.detach()).where(rough.isfinite(), 0).to(exact.dtype)
+        ends = _ends(input, indices, dim) if follows_q else None
+        return _Quantile.apply(input, weights, ends, (values, indices), dim)  # type: ignore[no-untyped-call]
+    rough = (_ends(input, indices, dim) * weights).sum(0)
+    return values + (rough - rough.detach()).where(rough.isfinite(), 0).to(values.dtype)

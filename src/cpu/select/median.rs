@@ -5,7 +5,7 @@ use super::key::{Key, Order};
 use super::quick::{Answer, Query};
 use super::results::Results;
 use super::source::Source;
-use super::{kernels, short};
+use super::{kernels, neighbours, short};
 use crate::cpu::Cpu;
 use crate::cpu::threads::pieces;
 use crate::error::Result;
@@ -18,6 +18,10 @@ pub unsafe fn run<K: Key>(cpu: Cpu, problem: &Select) -> Result<()> {
     let (n, order) = (rows.n() as usize, Order::<K>::ascending(rows.dtype, false));
     let query = Query { order, target, nan: *nan };
     let results = Results::new(problem, order);
+    if problem.neighbours().is_some() {
+        // SAFETY: passed on from the caller.
+        return unsafe { neighbours::run(cpu, rows, &query, &results) };
+    }
     if short::suits(cpu, rows) {
         // SAFETY: passed on from the caller.
         return unsafe { short::median(cpu, rows, &query, &results) };

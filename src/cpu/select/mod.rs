@@ -4,6 +4,7 @@ mod bracket;
 mod kernels;
 mod key;
 mod median;
+mod neighbours;
 mod quick;
 mod results;
 mod short;

@@ -3,7 +3,7 @@
 use super::key::{Key, Order};
 use super::target::Position;
 use crate::cpu::number;
-use crate::problem::{DType, Select, TopK};
+use crate::problem::{DType, Neighbours, Select, TopK};
 
 /// Top-k's outputs.
 pub struct Winners<'a> {
@@ -86,11 +86,15 @@ impl<'a, K: Key> Results<'a, K> {
     #[inline(always)]
     pub unsafe fn write(&self, row: usize, members: usize, key_of: impl Fn(usize) -> K) {
         let Select { target, rows, values, .. } = self.problem;
-        if !target.interpolates() {
-            // SAFETY: passed on from the caller.
-            return unsafe { self.write_element(row, 0, self.order.raw(self.key(members, key_of))) };
-        }
         assert!(row < self.rows);
+        if !target.interpolates() {
+            for t in 0..target.count() as usize {
+                let key = if members == 0 { K::MAX } else { key_of(Position::new(target, t, members).low) };
+                // SAFETY: this result's place in the output.
+                unsafe { *number::at(*values, (t * self.rows + row) as i64) = self.order.raw(key) };
+            }
+            return;
+        }
         let value = |rank| number::to_f64(rows.dtype, self.order.raw(key_of(rank)).bits());
         for t in 0..target.count() as usize {
             let mut result = f64::NAN;
@@ -101,6 +105,35 @@ impl<'a, K: Key> Results<'a, K> {
             let bits = number::canonical(self.dtype, result);
             // SAFETY: this result's place in the output.
             unsafe { number::store_bits(self.dtype, *values, (t * self.rows + row) as i64, bits) };
+        }
+    }
+
+    /// Writes where a row's quantiles came from, given the index of any rank. Without members, that is `rank_of_nan`.
+    ///
+    /// # Safety
+    /// As for [`Self::write_element`].
+    pub unsafe fn write_neighbours(
+        &self,
+        row: usize,
+        members: usize,
+        rank_of_nan: usize,
+        index_of: impl Fn(usize) -> usize,
+    ) {
+        let Some(Neighbours { indices, weights }) = self.problem.neighbours() else { return };
+        let (target, count) = (&self.problem.target, self.problem.target.count() as usize);
+        let results = (count * self.rows) as i64;
+        assert!(row < self.rows);
+        for t in 0..count {
+            let position =
+                if members == 0 { Position::exactly(rank_of_nan) } else { Position::new(target, t, members) };
+            let place = (t * self.rows + row) as i64;
+            // SAFETY: this result's places in the outputs.
+            unsafe {
+                *number::at(indices, place) = index_of(position.low) as i64;
+                *number::at(weights, place) = 1.0 - position.upper_share();
+                *number::at(indices, place + results) = index_of(position.high) as i64;
+                *number::at(weights, place + results) = position.upper_share();
+            }
         }
     }
 }

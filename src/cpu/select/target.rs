@@ -12,10 +12,15 @@ pub struct Position {
 }
 
 impl Position {
+    #[inline]
+    pub fn exactly(rank: usize) -> Self {
+        Self { low: rank, high: rank, weight: 0.0, midpoint: false }
+    }
+
     /// The position of result `t` among `m` values, where `m` is not 0.
     #[inline]
     pub fn new(target: &Target, t: usize, m: usize) -> Self {
-        let exactly = |rank| Self { low: rank, high: rank, weight: 0.0, midpoint: false };
+        let exactly = Self::exactly;
         let quantiles = match target {
             Target::LowerMedian => return exactly((m - 1) / 2),
             Target::Rank(rank) => return exactly(*rank as usize),
@@ -34,6 +39,11 @@ impl Position {
             Interpolation::Nearest => exactly(position.round_ties_even() as usize),
             rule => Self { low, high, weight, midpoint: rule == Interpolation::Midpoint },
         }
+    }
+
+    /// The derivative of the result by the value of rank `high`.
+    pub fn upper_share(&self) -> f64 {
+        if self.midpoint && self.high > self.low { 0.5 } else { self.weight }
     }
 
     /// The result, given the values of the two ranks, by the steps in [`crate::problem::Quantiles`].

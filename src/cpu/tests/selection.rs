@@ -74,6 +74,9 @@ fn targets(rng: &mut TestRng, n: u64) -> (Target, NanRule) {
                     dtype: F32,
                     single_precision,
                     interpolation,
+                    on_host: true,
+                    gives_elements: false,
+                    neighbours: None,
                 }),
                 nan,
             )
@@ -201,6 +204,9 @@ fn every_network_sorts() {
             dtype: F64,
             single_precision: false,
             interpolation,
+            on_host: true,
+            gives_elements: false,
+            neighbours: None,
         };
         let problem = |values| {
             let target = Target::Quantiles(all.clone());

@@ -3,5 +3,6 @@
 pub mod batchnorm;
 pub mod common;
 pub mod select;
+pub mod sort;
 pub mod team;
 pub mod topk;

@@ -93,6 +93,82 @@ pub struct Targets {
     pub host_q: [f64; MOST_HOST_Q],
 }
 
+/// Where the indices of the quantiles' neighbours go, and their weights. Absent if `indices` is 0.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Neighbours {
+    pub indices: u64,
+    pub weights: u64,
+    /// Of the whole call. The upper neighbours follow so many lower ones.
+    pub results: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct SortedSelectParams {
+    pub input: Input,
+    pub targets: Targets,
+    pub neighbours: Neighbours,
+    /// The places for each row in shared memory, and a block's rows.
+    pub pitch: SmallDivisor,
+    pub block_rows: u32,
+    pub interleaved: u32,
+}
+
+pub const UPLOADED_Q: usize = 256;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct UploadParams {
+    pub to: u64,
+    pub count: u64,
+    pub q: [f64; UPLOADED_Q],
+}
+
+pub const RADIX_THREADS: u32 = 512;
+pub const RADIX_NARROW_THREADS: u32 = 128;
+/// The values that a thread loads at a time.
+pub const RADIX_IN_FLIGHT: u32 = 8;
+pub const RADIX_HEADER_WORDS: u32 = 8;
+pub const RADIX_SEARCH_BYTES: u32 = 32;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct RadixParams {
+    pub input: Input,
+    pub targets: Targets,
+    pub neighbours: Neighbours,
+    /// For each row of the group: a header, two searches for each q, two tables and two sets of histograms.
+    pub states: u64,
+    /// The group of rows that the workspace holds.
+    pub first_row: u64,
+    pub rows: u32,
+    /// The words of a row's state, those before its tables and its histograms, and those of a set.
+    pub state_words: u32,
+    pub tables: u32,
+    pub histograms: u32,
+    pub histogram_words: u32,
+    pub log_slots: u32,
+    /// The words from one search's histogram to the next, as a logarithm.
+    pub log_pitch: u32,
+    /// The bits of this pass's digit.
+    pub bits: u32,
+    /// The bits that earlier passes have learnt.
+    pub known_key: u64,
+    pub known_index: u32,
+    pub pass: u32,
+    /// Those of the next digit, or 0 in the last pass.
+    pub next_bits: u32,
+    /// Where this pass's digit lies.
+    pub of_index: u32,
+    pub shift: u32,
+    /// The rows that a block counts together, as a logarithm, and the values that it takes of each.
+    pub log_width: u32,
+    pub stretch: u32,
+    /// The lanes that share a search, as a logarithm.
+    pub log_lanes: u32,
+}
+
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct NetworkParams {

@@ -1,4 +1,4 @@
-use super::common::{Divisor, Grouping, Input, Sharing, SurvivorTable};
+use super::common::{Divisor, Grouping, Input, Sharing, SmallDivisor, SurvivorTable};
 use bytemuck::{Pod, Zeroable};
 
 pub const MOST_LEVELS: usize = 6;
@@ -10,9 +10,6 @@ pub const STREAM_THREADS: u32 = 256;
 pub const FILTER_PACKETS: u32 = 4;
 pub const TALLY_BYTES: u32 = 16;
 pub const MOST_PICKED_SEGMENTS: u32 = 512;
-/// The results that a block sorts by itself.
-pub const SORT_TILE: u32 = 2048;
-pub const SORT_THREADS: u32 = 512;
 /// What the blocks of a cluster tell each other in a round, besides a 16-bit total for each thread and bin.
 pub const SHEET_BYTES: u32 = 64;
 pub const TOURNAMENT_THREADS: u32 = 128;
@@ -52,7 +49,9 @@ pub struct ChunkParams {
     /// Pieces of work in a row.
     pub spans: Divisor,
     /// Whether it writes the next level too. A chunk of that then lies within a span.
-    pub writes_next: u64,
+    pub writes_next: u32,
+    /// Across rows, whether a thread takes a whole packet of chunks.
+    pub writes_packets: u32,
 }
 
 #[repr(C)]
@@ -100,12 +99,14 @@ pub struct TournamentParams {
     pub starts: [u32; 12],
 }
 
-/// Keys and their indices, `k` for each row. The indices are as wide as the results'.
+/// Keys and their indices, `k` for each row.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Entries {
     pub keys: u64,
     pub indices: u64,
+    /// Whether the indices take 64 bits, not 32.
+    pub wide: u64,
 }
 
 #[repr(C)]
@@ -128,14 +129,29 @@ pub struct FilterParams {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct SortParams {
+pub struct SortRowsParams {
     pub input: Input,
     pub results: Results,
-    pub from: Entries,
-    /// Absent in the last pass, which writes the results.
-    pub to: Entries,
-    /// Pieces of work in a row.
-    pub tiles: Divisor,
-    /// The length of the sorted runs that a pass merges.
-    pub run: u64,
+    /// Absent if the input's rows are sorted.
+    pub entries: Entries,
+    /// The places for each row in shared memory, and a block's rows.
+    pub pitch: SmallDivisor,
+    pub block_rows: u32,
+    pub interleaved: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct SortPassParams {
+    pub input: Input,
+    pub results: Results,
+    /// The pass of an even byte reads the first, and writes the second.
+    pub entries: [Entries; 2],
+    /// For each segment, the count of each digit. Absent if a row is one segment.
+    pub counts: u64,
+    pub segments: Divisor,
+    pub segment_length: u64,
+    /// The entries that a block moves at a time.
+    pub tile: u32,
+    pub byte: u32,
 }

@@ -5,9 +5,12 @@ mod bracket;
 mod digits;
 mod merge;
 mod onchip;
+mod radix;
+mod ranks;
 mod rows;
 mod run;
 mod select;
+mod sort;
 mod spread;
 mod strategy;
 mod team;
@@ -18,6 +21,7 @@ use super::kernels::Kernel;
 use crate::error::Result;
 use crate::problem::Problem;
 use bytemuck::Pod;
+pub use radix::{LONGEST_ROW_WITH_NEIGHBOURS, MOST_VALUES_WITH_NEIGHBOURS};
 pub use strategy::Workspace;
 use strategy::{Context, Plan, Strategy};
 
@@ -136,7 +140,7 @@ pub fn strategy_names(problem: &Problem) -> Vec<&'static str> {
     }
     match problem {
         Problem::BatchNorm(_) => names(batchnorm::STRATEGIES),
-        Problem::Select(_) => names(select::STRATEGIES),
+        Problem::Select(problem) => names(select::strategies(problem)),
         Problem::TopK(_) => names(topk::STRATEGIES),
     }
 }
@@ -146,7 +150,9 @@ pub fn plan(problem: &Problem, gpu: &Gpu, forced: Option<&str>, workspace: Works
         Problem::BatchNorm(problem) => {
             strategy::launches(batchnorm::STRATEGIES, problem, gpu, forced, workspace)
         }
-        Problem::Select(problem) => strategy::launches(select::STRATEGIES, problem, gpu, forced, workspace),
+        Problem::Select(problem) => {
+            strategy::launches(select::strategies(problem), problem, gpu, forced, workspace)
+        }
         Problem::TopK(problem) => strategy::launches(topk::STRATEGIES, problem, gpu, forced, workspace),
     }?;
     for launch in launches.iter_mut().skip(1).filter(|launch| launch.schedule == Schedule::Plain) {

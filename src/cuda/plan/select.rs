@@ -6,21 +6,27 @@ use super::merge::Merge;
 use super::onchip::OnChip;
 use super::spread::Spread;
 use super::tuning::{Point, TUNING};
-use super::{Context, Launch, Plan, Strategy, rows, strategy};
+use super::{Context, Launch, Plan, Strategy, ranks, rows, strategy};
 use crate::cuda::kernels;
 use crate::cuda::params::common::Input;
 use crate::cuda::params::select::*;
 use crate::problem::{DType, Interpolation, NanRule, Select, Target};
 use bytemuck::Zeroable;
 
-pub const STRATEGIES: &[Strategy<Select>] = &[
+const STRATEGIES: &[Strategy<Select>] = &[
     Strategy { name: "network", preferred: |_, _| true, plan: network },
     Strategy { name: "merge", preferred: prefers_merge, plan: merge },
+    ranks::SORT,
+    ranks::RADIX,
     Strategy { name: "digits", preferred: prefers_digits, plan: digits },
     Strategy { name: "histogram", preferred: prefers_histogram, plan: histogram },
     Strategy { name: "spread", preferred: |_, _| true, plan: spread },
     Strategy { name: "bracket", preferred: |_, _| true, plan: bracket },
 ];
+
+pub fn strategies(problem: &Select) -> &'static [Strategy<Select>] {
+    if problem.neighbours().is_some() { &[ranks::SORT, ranks::RADIX] } else { STRATEGIES }
+}
 
 const NETWORK_THREADS: u32 = 128;
 const ANY_NETWORKS: [(u64, &str); 2] = [(8, "_any8"), (16, "_any16")];
@@ -39,7 +45,7 @@ pub fn workspace_size(problem: &Select, forced: Option<&str>) -> u64 {
     // Only the teams of several targets can take more than a bracket.
     let is_most = |bytes| problem.target.count() == 1 && bytes >= bracket::workspace_share(&problem.rows);
     let suits_any_card = |bytes| (is_small && bytes == 0) || is_most(bytes);
-    let size = |problem| strategy::workspace_size(STRATEGIES, problem, forced, suits_any_card);
+    let size = |problem| strategy::workspace_size(strategies(problem), problem, forced, suits_any_card);
     if problem.rows.reduced.len() <= 1 {
         return size(problem);
     }
@@ -117,7 +123,7 @@ fn histogram(problem: &Select, cx: &Context, plan: &mut Plan) -> Option<()> {
 }
 
 /// A team for each result, all in one launch.
-fn spread_of(problem: &Select, cx: &Context) -> Option<Spread> {
+pub fn spread_of(problem: &Select, cx: &Context) -> Option<Spread> {
     Spread::new(&problem.rows, results(problem), 0, cx.gpu)
         .filter(|_| problem.target.count() <= MOST_HOST_Q as u64)
 }
@@ -145,15 +151,15 @@ fn results(problem: &Select) -> u64 {
     problem.rows.count().saturating_mul(problem.target.count())
 }
 
-fn input(problem: &Select) -> Input {
+pub fn input(problem: &Select) -> Input {
     rows::input(&problem.rows, rows::ascending(problem.rows.dtype, false))
 }
 
 /// The targets, in batches of at most `most`.
-fn batches(problem: &Select, most: u64) -> impl Iterator<Item = Targets> {
+pub fn batches(problem: &Select, most: u64) -> impl Iterator<Item = Targets> {
     let mut targets = Targets {
         values: problem.values as u64,
-        values_f64: (problem.value_dtype() == DType::F64).into(),
+        values_f64: (problem.target.interpolates() && problem.value_dtype() == DType::F64).into(),
         indices: problem.indices as u64,
         wide_indices: (problem.index_dtype == DType::I64).into(),
         nan: match problem.nan {

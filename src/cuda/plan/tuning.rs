@@ -51,6 +51,8 @@ impl ByOrder {
 
 pub struct TopKTuning {
     pub cycles: Cycles,
+    /// Sorting whole rows beats choosing first: up to these bytes of a value, from this k and this percentage of a row.
+    pub sort_from: [(u64, u64, u64); 4],
     /// From this row length and this k, many blocks beat both a cluster and one block over the row's chunks.
     pub spread_min_row: u64,
     pub spread_min_k: ByOrder,
@@ -90,6 +92,12 @@ pub struct SelectTuning {
     pub merge_min_results: u64,
     /// The bytes of the longest row that is sorted, for up to so many targets.
     pub merge_max_bytes: [(u64, u64); 3],
+    /// Sorting a row takes as long as histograms for so many q. A block that has an SM to itself takes as long as for
+    /// a few q, and one more for each so many values.
+    pub sort_turns: u64,
+    pub lone_sort_turns: (u64, u64),
+    /// Counting digits for all q at once beats launches for four each: from so many q, and one more for each so many values, up to a most.
+    pub radix_min_targets: (u64, u64, u64),
     /// One block takes longer over more values than several do, if the GPU has them to spare.
     pub histogram_max_row: u64,
     /// Where counting digits beats the kernels that hold rows on the chip, which use only part of each sector.
@@ -195,6 +203,7 @@ pub static TUNING: Tuning = Tuning {
             sort_per_result: 2,
             block_wait: 3000,
         },
+        sort_from: [(2, 256, 51), (2, 2048, 25), (8, 512, 51), (8, 4096, 33)],
         spread_min_row: 65_537,
         spread_min_k: ByOrder { sorted: 512, unsorted: 128 },
         cluster_max_rows: 24,
@@ -208,6 +217,9 @@ pub static TUNING: Tuning = Tuning {
         merge_always_row: 64,
         merge_min_results: 1500,
         merge_max_bytes: [(1, 1024), (4, 2048), (u64::MAX, 4096)],
+        sort_turns: 17,
+        lone_sort_turns: (3, 1800),
+        radix_min_targets: (5, 1 << 20, 17),
         histogram_max_row: 24_576,
         digits_over_chip: &[Region {
             targets: up_to(4),

@@ -12,6 +12,8 @@ use bytemuck::Zeroable;
 const LONGEST_TOP: u64 = 16_384;
 /// A shorter row's levels, each in whole packets, could outgrow the workspace.
 const SHORTEST_CHUNKED: u64 = 1024;
+/// So many threads keep any GPU evenly busy.
+const FEWEST_PACKETS: u64 = 1 << 18;
 /// The kernels have registers for so many threads on an SM.
 const SM_THREADS: u64 = 1024;
 
@@ -50,12 +52,16 @@ impl Choose {
             return None;
         }
         let longest = (u64::from(LONGEST_CHUNK_PACKETS) * 16 / size).ilog2();
+        // Each value of a chosen chunk then takes a sector, and the keys of shorter chunks still go in whole packets.
+        let has_dear_values =
+            rows::lie_side_by_side(&problem.rows) && problem.rows.count() * n >= 256 * FEWEST_PACKETS;
         (1..=MOST_LEVELS as u32).find_map(|depth| {
             // Shorter chunks' keys would outgrow the workspace. Chunks are whole packets, and numbered in 32 bits.
             let shortest = if depth == 1 && k > 2048 { 8 } else { 16 };
             let shortest = shortest.max(16 / size).max(n >> 31).next_power_of_two().ilog2();
             // The top level and each level's k chunks are then about as long as each other. A tie goes to shorter ones.
             let ideal = ((n as f64 / k as f64).log2() / f64::from(depth + 1) - 0.01).round() as u32;
+            let ideal = ideal.saturating_sub(has_dear_values.into());
             (shortest..=ideal.max(shortest).min(longest)).rev().find_map(|log_chunk| {
                 let mut log_chunks = [log_chunk; MOST_LEVELS];
                 // The launch for the first level can write the second too, if that has short enough chunks.
@@ -84,7 +90,8 @@ impl Choose {
         let position_lists = if depth > 0 || problem.sorted { 2 } else { 1 };
         let list_bytes =
             most_chosen(problem, depth) * 2 * position_lists + if depth > 0 { 8 * problem.k } else { 0 };
-        let side_by_side = depth == 0 && rows::lie_side_by_side(&problem.rows);
+        // With an SM for each row, loading rows together would only leave some idle.
+        let side_by_side = depth == 0 && rows > sms && rows::lie_side_by_side(&problem.rows);
         let fit = |run: Run| {
             let (threads, key_bytes) = (run.threads(keys), (keys * dtype.size()).next_multiple_of(128));
             // Whole lines suit asynchronous copies. An odd number of packets puts side-by-side rows in different banks.
@@ -92,7 +99,9 @@ impl Choose {
                 + if side_by_side { 16 } else { 0 };
             let wanted = if side_by_side {
                 // Enough rows to use whole sectors. A block has barriers for 15 groups of several warps.
-                (32 / dtype.size()).min(if threads > 32 { 8 } else { 32 }).min(rows.next_power_of_two())
+                (32 / dtype.size())
+                    .min(if threads > 32 { 8 } else { 32 })
+                    .min(rows.div_ceil(sms).next_power_of_two())
             } else {
                 1
             };
@@ -192,8 +201,12 @@ impl Choose {
 
     fn write_level(&self, problem: &TopK, choose: &ChooseParams, depth: u32, writes_next: bool) -> Launch {
         let ChooseParams { input, levels, .. } = *choose;
+        // Single keys go to scattered parts of sectors, but whole packets leave fewer threads.
+        let packets = input.rows * levels[0].pitch / 16;
+        let writes_packets = packets >= FEWEST_PACKETS;
         let (variant, spans, blocks) = if depth == 1 && rows::lie_side_by_side(&problem.rows) {
-            ("across_", input.rows, (input.rows * self.length(problem, 1)).div_ceil(STREAM_THREADS.into()))
+            let threads = if writes_packets { packets } else { input.rows * self.length(problem, 1) };
+            ("across_", input.rows, threads.div_ceil(STREAM_THREADS.into()))
         } else {
             let spans = self.length(problem, depth - 1).div_ceil(1 << log_span(problem.rows.dtype.size()));
             ("along_", spans, input.rows * spans)
@@ -211,6 +224,7 @@ impl Choose {
                 cached,
                 spans: spans.into(),
                 writes_next: writes_next.into(),
+                writes_packets: writes_packets.into(),
             },
         )
     }

@@ -115,7 +115,7 @@ impl Filter {
                 .variant(&[pass, rows::width(problem.rows.dtype)]);
             launches.push(Launch::new(kernel, input.rows * segments, STREAM_THREADS, &p));
         }
-        launches.extend(self.sort.launches(problem, input, results));
+        launches.extend(self.sort.launches(problem, gpu, input, results));
         launches
     }
 }

@@ -6,6 +6,7 @@ mod filter;
 mod sort;
 mod tournament;
 
+use super::sort::BlockSort;
 use super::spread::Spread;
 use super::tuning::TUNING;
 use super::{Context, Launch, Plan, Strategy, rows, strategy};
@@ -23,6 +24,7 @@ use tournament::Tournament;
 pub const STRATEGIES: &[Strategy<TopK>] = &[
     Strategy { name: "tiny", preferred: |_, _| true, plan: tiny },
     Strategy { name: "tournament", preferred: prefers_tournament, plan: tournament },
+    Strategy { name: "sort", preferred: prefers_sort, plan: sort },
     Strategy { name: "cluster", preferred: prefers_cluster, plan: cluster },
     Strategy { name: "spread", preferred: prefers_spread, plan: spread },
     Strategy { name: "chunks", preferred: prefers_chunks, plan: chunks },
@@ -61,6 +63,22 @@ fn tournament(problem: &TopK, _: &Context, plan: &mut Plan) -> Option<()> {
     Some(())
 }
 
+fn prefers_sort(problem: &TopK, cx: &Context) -> bool {
+    let (rows, tuning) = (&problem.rows, &cx.tuning.topk);
+    let is_large = |&(size, k, percent): &(u64, u64, u64)| {
+        rows.dtype.size() <= size && problem.k >= k && 100 * problem.k >= percent * rows.n()
+    };
+    problem.sorted && tuning.sort_from.iter().any(is_large)
+}
+
+fn sort(problem: &TopK, cx: &Context, plan: &mut Plan) -> Option<()> {
+    let rows = &problem.rows;
+    let interleaved = rows::lie_side_by_side(rows) || problem.inner > 1;
+    let block = BlockSort::new(rows.count(), rows.n(), rows.dtype.size(), interleaved, cx.gpu)?;
+    plan.add(|| [sort::in_block(block, problem, input(problem), results(problem), Zeroable::zeroed())]);
+    Some(())
+}
+
 fn prefers_cluster(problem: &TopK, cx: &Context) -> bool {
     let (rows, tuning) = (&problem.rows, &cx.tuning.topk);
     let beats_chunks = rows.n() > tuning.whole_max_row
@@ -75,7 +93,7 @@ fn cluster(problem: &TopK, cx: &Context, plan: &mut Plan) -> Option<()> {
     let cluster = Cluster::new(problem, cx.gpu)?;
     let sort = Sort::new(problem, &mut plan.arena);
     plan.add(|| [cluster.launch(problem, input(problem), results(problem), sort.unsorted())]);
-    plan.add(|| sort.launches(problem, input(problem), results(problem)));
+    plan.add(|| sort.launches(problem, cx.gpu, input(problem), results(problem)));
     Some(())
 }
 
@@ -96,7 +114,7 @@ fn spread(problem: &TopK, cx: &Context, plan: &mut Plan) -> Option<()> {
         spread
             .launches(&kernels::TOPK_SPREAD, rows, sharing, &p)
             .into_iter()
-            .chain(sort.launches(problem, input, results))
+            .chain(sort.launches(problem, cx.gpu, input, results))
     });
     Some(())
 }
