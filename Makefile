@@ -77,7 +77,7 @@ lint: .venv/has-lint .venv/has-build .venv/has-torch .venv/has-charts
 	@clang-format --dry-run --Werror $(C_SOURCES)
 	mypy
 
-bench: install .venv/has-charts $(GPU)
+bench: install .venv/has-charts .venv/has-peers $(GPU)
 	python -m bench.measure --output build/bench $(BENCH_FLAGS)
 	python -m bench.draw build/bench
 

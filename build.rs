@@ -4,6 +4,9 @@
 //! - `FERROSTAT_KERNEL_DIR`: where the fatbins and `params/*.h` go. Builds that share it share the compiled kernels.
 //! - `CUDACXX`, `CUDA_HOME` or `PATH`: where nvcc is.
 
+#[path = "src/network/sources.rs"]
+mod networks;
+
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
@@ -126,6 +129,7 @@ fn main() {
     // Worker threads and thread-local destructors outlive a dlclose.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
     let out = PathBuf::from(env::var_os("OUT_DIR").unwrap());
+    fs::write(out.join("squares.rs"), networks::squares()).unwrap();
     let targets = targets();
     let folder = setting("FERROSTAT_KERNEL_DIR").filter(|_| !targets.is_empty());
     let folder = std::path::absolute(folder.map_or(out.join("kernels"), PathBuf::from)).unwrap();
@@ -154,6 +158,7 @@ fn main() {
         return;
     }
     write_parameter_headers(&folder);
+    fs::write(folder.join("networks.h"), networks::header()).unwrap();
     let compiler = Compiler::find(&targets);
     let queue = Mutex::new(modules);
     let next = || queue.lock().unwrap().pop();

@@ -10,7 +10,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from bench import tables
-from bench.measure import PARTS
+from bench.measure import FILTER_PARTS, PARTS
 from bench.tables import HEADLINES, Row, best_peer, microseconds
 
 OURS, PYTORCH, PEER, FLOOR = "#c8501e", "#4a6fa5", "#8fa9cc", "#9a9a9a"
@@ -111,6 +111,32 @@ def against_rows(cells: list[Row]) -> Figure:
     return figure
 
 
+def against_window(cells: list[Row]) -> Figure:
+    panels = _panels(cells)
+    height = (len(panels) + 2) // 3
+    figure = Figure(figsize=(13, 0.4 + 3.8 * height), layout="constrained")
+    for place, (title, panel) in enumerate(panels.items(), 1):
+        axes, sizes = figure.add_subplot(height, 3, place), [cell["x"] for cell in panel]
+        lines = {"ferrostat": ([cell.get("ours", np.nan) for cell in panel], OURS)}
+        peers = dict.fromkeys(peer for cell in panel for peer in cell["peers"])
+        for peer, colour in zip(peers, (PYTORCH, PEER), strict=False):
+            lines[peer] = ([cell["peers"].get(peer, np.nan) for cell in panel], colour)
+        if "floor" in panel[0]:
+            lines["floor"] = ([panel[0]["floor"]] * len(panel), FLOOR)
+        for label, (times, colour) in lines.items():
+            axes.loglog(sizes, np.divide(panel[0]["outputs"], times), ".-", color=colour, label=label)
+        axes.set(
+            xlabel="window's length" if "line" in title else "window's side",
+            ylabel="million outputs a second",
+        )
+        axes.set_title(title, fontsize=11)
+        axes.set_xticks(sizes, map(_short, sizes), fontsize=8)
+        axes.xaxis.set_minor_locator(ticker.NullLocator())
+        axes.grid(alpha=0.25)
+        axes.legend()
+    return figure
+
+
 def charts(part: str, rows: list[Row]) -> dict[str, tuple[str, Figure]]:
     """A part's charts with their titles, by the names of their files."""
     if part in HEAT_MAPS:
@@ -118,6 +144,8 @@ def charts(part: str, rows: list[Row]) -> dict[str, tuple[str, Figure]]:
         return {part: (f"{title}: time over the floor", heat_map(rows, *names))}
     if part == "batchnorm_rows":
         return {part: ("Batchnorm in training", against_rows(rows))}
+    if part in FILTER_PARTS:
+        return {part: ("Median filters", against_window(rows))}
     made = {}
     timed = [
         row for row in rows if part == "workloads" and "ours" in row and not row["name"].startswith("call/")

@@ -2,6 +2,7 @@
 
 import argparse
 import faulthandler
+import importlib
 import json
 import re
 import sys
@@ -10,7 +11,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-PARTS = ("workloads", "topk", "median", "batchnorm", "batchnorm_rows", "busy_stream", "random_calls")
+PARTS = (
+    "workloads",
+    "topk",
+    "median",
+    "batchnorm",
+    "batchnorm_rows",
+    "busy_stream",
+    "random_calls",
+    "filters",
+    "cpu_filters",
+)
+FILTER_PARTS = {"filters": ("filters", "on_gpu"), "cpu_filters": ("filters", "on_cpu")}
+CPU_PEERS = {"SciPy": "scipy", "OpenCV": "cv2", "bottleneck": "bottleneck"}
 # Far longer than any cell, torch.compile included. After that a kernel has hung, and the run ends.
 PATIENCE_SECONDS = 120
 
@@ -36,16 +49,21 @@ def _workloads(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
 
 def _sweep(part: str) -> Iterator[dict[str, Any]]:
-    from bench import sweeps
-
+    module, function = FILTER_PARTS.get(part, ("sweeps", part))
     panels = set()
-    for cell in getattr(sweeps, part)():
+    for cell in getattr(importlib.import_module(f"bench.{module}"), function)():
         if cell["panel"] not in panels:
             panels.add(cell["panel"])
             print(f"{part}: {cell['panel']}", flush=True)
         if "failed" in cell:
             print(f"  {cell}", flush=True)
         yield cell
+
+
+def _processor() -> dict[str, str]:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    peers = {name: importlib.import_module(module).__version__ for name, module in CPU_PEERS.items()}
+    return {"card": f"one thread of {model[1] if model else 'the CPU'}"} | peers
 
 
 def _machine() -> dict[str, str]:
@@ -74,11 +92,12 @@ def main() -> int:
     parser.add_argument("--compile", action="store_true", help="add torch.compile to the batchnorm workloads")
     parser.add_argument("--output", type=Path, default=Path("build/bench"), help="the folder for the figures")
     options = parser.parse_args()
-    machine = _machine()
-    print(", ".join(f"{key} {value}" for key, value in machine.items()), flush=True)
+    machines = {part: _processor() if part == "cpu_filters" else _machine() for part in options.parts}
+    for line in dict.fromkeys(", ".join(map(" ".join, machine.items())) for machine in machines.values()):
+        print(line, flush=True)
     options.output.mkdir(parents=True, exist_ok=True)
     failures = 0
-    for part in options.parts:
+    for part, machine in machines.items():
         start, rows = time.perf_counter(), []
         try:
             for row in _workloads(options) if part == "workloads" else _sweep(part):

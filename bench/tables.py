@@ -55,6 +55,20 @@ def busy_stream(rows: list[Row]) -> str:
     return _table(header, ([r["name"], *(r.get("failed") or microseconds(r[k]) for k in keys)] for r in rows))
 
 
+def _filter(row: Row) -> list[str]:
+    if "failed" in row:
+        return [row["panel"], f"{row['x']:,}", row["failed"], ""]
+    peers = []
+    for peer, us in row["peers"].items():
+        is_missed = row["ours"] > us * row.get("bars", {}).get(peer, 1)
+        peers.append(f"{peer} {microseconds(us)}{' (target missed)' if is_missed else ''}")
+    return [row["panel"], f"{row['x']:,}", microseconds(row["ours"]), ", ".join(peers)]
+
+
+def filters(rows: list[Row]) -> str:
+    return _table(["median filter", "window", "ferrostat", "peers"], map(_filter, rows))
+
+
 def random_calls(rows: list[Row]) -> str:
     timed = sorted((row for row in rows if "ours" in row), key=lambda row: row["torch"] / row["ours"])
     slower = [row for row in timed if row["ours"] > 1.1 * row["torch"] + 2]
@@ -67,4 +81,10 @@ def random_calls(rows: list[Row]) -> str:
     return f"{summary}\n\n{_table(['case', 'ferrostat', 'PyTorch'], worst)}"
 
 
-OF_PARTS = {"workloads": workloads, "busy_stream": busy_stream, "random_calls": random_calls}
+OF_PARTS = {
+    "workloads": workloads,
+    "busy_stream": busy_stream,
+    "random_calls": random_calls,
+    "filters": filters,
+    "cpu_filters": filters,
+}

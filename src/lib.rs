@@ -9,5 +9,6 @@ mod error;
 mod abi;
 mod cpu;
 mod cuda;
+mod network;
 mod problem;
 mod torch;

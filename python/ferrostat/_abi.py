@@ -53,6 +53,11 @@ INTERPOLATION_LOWER = 1
 INTERPOLATION_HIGHER = 2
 INTERPOLATION_NEAREST = 3
 INTERPOLATION_MIDPOINT = 4
+BORDER_REFLECT = 0
+BORDER_CONSTANT = 1
+BORDER_NEAREST = 2
+BORDER_MIRROR = 3
+BORDER_WRAP = 4
 OPERATION_TOPK = 1
 OPERATION_MEDIAN = 2
 OPERATION_KTHVALUE = 3
@@ -64,6 +69,8 @@ OPERATION_BATCHNORM_MERGE = 8
 OPERATION_BATCHNORM_APPLY = 9
 OPERATION_BATCHNORM_BACKWARD_REDUCE = 10
 OPERATION_BATCHNORM_BACKWARD_APPLY = 11
+OPERATION_RANK_FILTER = 12
+OPERATION_MOVING_MEDIAN = 13
 
 # Every descriptor starts with these.
 _COMMON_FIELDS = (
@@ -149,6 +156,28 @@ class BatchnormDesc(ctypes.Structure):
     )
 
 
+class RankFilterDesc(ctypes.Structure):
+    _fields_ = (
+        *_COMMON_FIELDS,
+        ("sizes", POINTER(c_int64)),
+        ("rank", c_int64),
+        ("origins", POINTER(c_int64)),
+        ("borders", POINTER(c_int32)),
+        ("footprint", c_char_p),
+        ("fill", c_char_p),
+    )
+
+
+class MovingMedianDesc(ctypes.Structure):
+    _fields_ = (
+        *_COMMON_FIELDS,
+        ("window", c_int64),
+        ("min_count", c_int64),
+        ("axis", c_int32),
+        ("reserved", c_int32),
+    )
+
+
 class Launch(ctypes.Structure):
     _fields_ = (
         ("struct_size", c_uint32),
@@ -177,7 +206,14 @@ _OPERATIONS: dict[str, tuple[type[ctypes.Structure], int]] = {
     "batchnorm_apply": (BatchnormDesc, 3),
     "batchnorm_backward_reduce": (BatchnormDesc, 6),
     "batchnorm_backward_apply": (BatchnormDesc, 5),
+    "rank_filter": (RankFilterDesc, 3),
+    "moving_median": (MovingMedianDesc, 2),
 }
+
+
+def workspace_query(operation: str) -> str:
+    """The name of the function that sizes an operation's workspace. Batchnorm's stages share one."""
+    return "batchnorm_workspace" if operation.startswith("batchnorm") else f"{operation}_workspace"
 
 
 def _load() -> ctypes.CDLL:
@@ -185,7 +221,7 @@ def _load() -> ctypes.CDLL:
     for name, (desc, pointers) in _OPERATIONS.items():
         loaded_function = getattr(loaded, f"ferrostat_{name}")
         loaded_function.argtypes = (POINTER(desc), *[c_void_p] * pointers, c_void_p, c_size_t, c_void_p)
-        query = getattr(loaded, f"ferrostat_{name.partition('_')[0]}_workspace")
+        query = getattr(loaded, f"ferrostat_{workspace_query(name)}")
         query.argtypes = (POINTER(desc), POINTER(c_size_t))
     loaded.ferrostat_batchnorm_relu_bits_size.argtypes = (POINTER(BatchnormDesc), POINTER(c_size_t))
     loaded.ferrostat_workspace_bound.argtypes = (c_size_t, c_size_t, POINTER(c_size_t))

@@ -1,4 +1,4 @@
-"""Median, quantile, top-k and batchnorm for CuPy arrays, on CuPy's current stream and memory pool."""
+"""Median, quantile, top-k, rank filters and batchnorm for CuPy arrays, on CuPy's current stream and memory pool."""
 
 import contextlib as _contextlib
 import ctypes as _ctypes
@@ -20,11 +20,15 @@ __all__ = [
     "instance_norm",
     "instance_norm_backward",
     "median",
+    "median_filter",
+    "move_median",
     "nanmedian",
     "nanpercentile",
     "nanquantile",
     "percentile",
+    "percentile_filter",
     "quantile",
+    "rank_filter",
     "topk",
 ]
 
@@ -71,7 +75,7 @@ class _CuPy(_arrays.Operations):
                 yield
 
     def launch(self, operation: str, desc: _ctypes.Structure, pointers: list[int | None]) -> None:
-        size = _arrays.query_size(f"{operation.partition('_')[0]}_workspace", desc)
+        size = _arrays.query_size(_abi.workspace_query(operation), desc)
         # The pool lends a freed block only to later work on the same stream, so it can go back at once.
         workspace = _cupy.cuda.alloc(size)
         _arrays.run(operation, desc, pointers, workspace.ptr, size, _cupy.cuda.get_current_stream().ptr)
@@ -83,9 +87,13 @@ batch_norm_backward = _public.as_function(__name__, _operations.batch_norm_backw
 instance_norm = _public.as_function(__name__, _operations.instance_norm)
 instance_norm_backward = _public.as_function(__name__, _operations.instance_norm_backward)
 median = _public.as_function(__name__, _operations.median)
+median_filter = _public.as_function(__name__, _operations.median_filter)
+move_median = _public.as_function(__name__, _operations.move_median)
 nanmedian = _public.as_function(__name__, _operations.nanmedian)
 nanpercentile = _public.as_function(__name__, _operations.nanpercentile)
 nanquantile = _public.as_function(__name__, _operations.nanquantile)
 percentile = _public.as_function(__name__, _operations.percentile)
+percentile_filter = _public.as_function(__name__, _operations.percentile_filter)
 quantile = _public.as_function(__name__, _operations.quantile)
+rank_filter = _public.as_function(__name__, _operations.rank_filter)
 topk = _public.as_function(__name__, _operations.topk)

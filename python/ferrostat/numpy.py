@@ -1,4 +1,4 @@
-"""Median, quantile, top-k and batchnorm for NumPy arrays, on the CPU."""
+"""Median, quantile, top-k, rank filters and batchnorm for NumPy arrays, on the CPU."""
 
 import contextlib as _contextlib
 import ctypes as _ctypes
@@ -20,11 +20,15 @@ __all__ = [
     "instance_norm",
     "instance_norm_backward",
     "median",
+    "median_filter",
+    "move_median",
     "nanmedian",
     "nanpercentile",
     "nanquantile",
     "percentile",
+    "percentile_filter",
     "quantile",
+    "rank_filter",
     "set_num_threads",
     "topk",
 ]
@@ -53,11 +57,15 @@ batch_norm_backward = _public.as_function(__name__, _operations.batch_norm_backw
 instance_norm = _public.as_function(__name__, _operations.instance_norm)
 instance_norm_backward = _public.as_function(__name__, _operations.instance_norm_backward)
 median = _public.as_function(__name__, _operations.median)
+median_filter = _public.as_function(__name__, _operations.median_filter)
+move_median = _public.as_function(__name__, _operations.move_median)
 nanmedian = _public.as_function(__name__, _operations.nanmedian)
 nanpercentile = _public.as_function(__name__, _operations.nanpercentile)
 nanquantile = _public.as_function(__name__, _operations.nanquantile)
 percentile = _public.as_function(__name__, _operations.percentile)
+percentile_filter = _public.as_function(__name__, _operations.percentile_filter)
 quantile = _public.as_function(__name__, _operations.quantile)
+rank_filter = _public.as_function(__name__, _operations.rank_filter)
 topk = _public.as_function(__name__, _operations.topk)
 
 

@@ -1,6 +1,7 @@
 //! Arbitrary calls on CUDA memory, for tests. Their buffers are made-up addresses, which are never read.
 
 use super::batchnorm::{self, *};
+use super::filter::{self, *};
 use super::library::ferrostat_workspace_bound;
 use super::select::{self, *};
 use super::status::*;
@@ -21,6 +22,8 @@ enum Operation {
     KthValue { k: i64 },
     Quantile { count: i32, on_host: bool },
     BatchNorm { stage: Stage, max_sms: i32, ranks: i64 },
+    RankFilter { size: i64 },
+    MovingMedian { window: i64 },
 }
 
 #[derive(Clone, Debug)]
@@ -106,6 +109,9 @@ fn operation(shape: &[i64], axis: usize) -> impl Strategy<Value = Operation> + u
         2 => q.prop_map(|(count, on_host)| Operation::Quantile { count: count as i32, on_host }),
         5 => (stages, max_sms, magnitude(24))
             .prop_map(|(stage, max_sms, ranks)| Operation::BatchNorm { stage, max_sms, ranks }),
+        1 => prop_oneof![3 => one_of(vec![3, 3, 5, 7, 9, 11, 15, 31]), 2 => magnitude(8), 1 => magnitude(25)]
+            .prop_map(|size| Operation::RankFilter { size }),
+        1 => magnitude(25).prop_map(|window| Operation::MovingMedian { window }),
     ]
 }
 
@@ -255,6 +261,45 @@ impl Request {
                     (ferrostat_quantile_workspace(&desc, bytes), select::check_quantile(&desc, pointers))
                 }
             }
+            Operation::RankFilter { size } => {
+                let is_filtered = |i: usize| axes >> i & 1 == 1 || self.given & 3 != 0;
+                let sizes: Vec<_> =
+                    (0..self.shape.len()).map(|i| if is_filtered(i) { size } else { 1 }).collect();
+                let count = sizes.iter().fold(1, |product: i64, &size| product.saturating_mul(size));
+                let has_footprint = self.given >> 28 == 0 && count < 1 << 16;
+                let footprint: Vec<_> =
+                    (0..if has_footprint { count } else { 0 }).map(|i| u8::from(i != 1)).collect();
+                let desc = descriptor!(
+                    self,
+                    ferrostat_rank_filter_desc {
+                        sizes: sizes.as_ptr(),
+                        rank: count / 2,
+                        footprint: if has_footprint { footprint.as_ptr() } else { ptr::null() },
+                    }
+                );
+                let pointers = Some([input, b1, o3]);
+                // SAFETY: as above.
+                unsafe {
+                    (
+                        ferrostat_rank_filter_workspace(&desc, bytes),
+                        filter::check_rank_filter(&desc, pointers),
+                    )
+                }
+            }
+            Operation::MovingMedian { window } => {
+                let desc = descriptor!(
+                    self,
+                    ferrostat_moving_median_desc { window: window, axis: self.axis as i32 }
+                );
+                let pointers = Some([input, b1]);
+                // SAFETY: as above.
+                unsafe {
+                    (
+                        ferrostat_moving_median_workspace(&desc, bytes),
+                        filter::check_moving_median(&desc, pointers),
+                    )
+                }
+            }
             Operation::BatchNorm { stage, max_sms, ranks } => {
                 let desc = self.batchnorm(max_sms, ranks);
                 let pointers: &[_] = match stage {
@@ -287,6 +332,7 @@ impl Request {
             }
             Problem::Select(p) => (input(&p.rows), p.rows.count() * p.target.count() * p.result_bytes()),
             Problem::BatchNorm(p) => (p.elements() * p.dtype.size(), 16 * p.statistics()),
+            Problem::Filter(p) => (p.elements() * p.dtype.size(), p.elements() * p.output_dtype().size()),
         };
         // SAFETY: the pointer is to a local.
         let status = unsafe { ferrostat_workspace_bound(input as usize, output as usize, &mut bound) };

@@ -2,7 +2,7 @@
 
 use super::status::{ferrostat_status, guard};
 use super::types::unknown;
-use super::{batchnorm, descriptor, select, topk};
+use super::{batchnorm, descriptor, filter, select, topk};
 use crate::cuda;
 use crate::problem::Stage;
 use std::ffi::{c_char, c_void};
@@ -20,6 +20,8 @@ pub const FERROSTAT_OPERATION_BATCHNORM_MERGE: ferrostat_operation = 8;
 pub const FERROSTAT_OPERATION_BATCHNORM_APPLY: ferrostat_operation = 9;
 pub const FERROSTAT_OPERATION_BATCHNORM_BACKWARD_REDUCE: ferrostat_operation = 10;
 pub const FERROSTAT_OPERATION_BATCHNORM_BACKWARD_APPLY: ferrostat_operation = 11;
+pub const FERROSTAT_OPERATION_RANK_FILTER: ferrostat_operation = 12;
+pub const FERROSTAT_OPERATION_MOVING_MEDIAN: ferrostat_operation = 13;
 
 /// One kernel launch. Names and parameters are private to a build, so ask for them and do not store them.
 #[repr(C)]
@@ -80,6 +82,13 @@ pub unsafe extern "C" fn ferrostat_describe(
                 FERROSTAT_OPERATION_BATCHNORM_APPLY => stage(Stage::Apply),
                 FERROSTAT_OPERATION_BATCHNORM_BACKWARD_REDUCE => stage(Stage::BackwardReduce),
                 FERROSTAT_OPERATION_BATCHNORM_BACKWARD_APPLY => stage(Stage::BackwardApply),
+                FERROSTAT_OPERATION_RANK_FILTER => filter::check_rank_filter(desc.cast(), three()?),
+                FERROSTAT_OPERATION_MOVING_MEDIAN => match pointers.try_into() {
+                    Ok(two) => filter::check_moving_median(desc.cast(), Some(two)),
+                    Err(_) => {
+                        Err(error!(Invalid, "pointer_count is {pointer_count}; this operation takes 2"))
+                    }
+                },
                 _ => Err(unknown("operation", operation, "a FERROSTAT_OPERATION_*")),
             }
         }?;

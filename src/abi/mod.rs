@@ -13,6 +13,8 @@ pub(crate) mod select;
 
 pub(crate) mod batchnorm;
 
+pub(crate) mod filter;
+
 mod describe;
 
 mod torch;

@@ -33,7 +33,7 @@ pub const FERROSTAT_PORTABLE: u32 = 0x1;
 /// Flag for top-k, median and k-th value: indices are int32_t, not int64_t.
 pub const FERROSTAT_INDICES_I32: u32 = 0x2;
 /// Flag for median and quantile: NaNs take no part, and a row of only NaNs gives NaN. Without it, one NaN
-/// makes the result NaN.
+/// makes the result NaN. A rank filter takes it too.
 pub const FERROSTAT_SKIP_NAN: u32 = 0x4;
 /// Flag for quantile and FERROSTAT_MEDIAN_MEAN: the values are float64, not rounded to the input's type.
 pub const FERROSTAT_VALUES_F64: u32 = 0x8;

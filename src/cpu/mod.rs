@@ -4,6 +4,7 @@
 //! modules and those over batchnorm's tables are also compiled for each SIMD level.
 
 mod batchnorm;
+mod filter;
 mod number;
 mod pages;
 mod scratch;
@@ -50,6 +51,14 @@ struct Tuning {
     long_run: usize,
     /// The most channels, counted once for each sample, in a part of a batchnorm with few values in each.
     part: usize,
+    /// The most values in a window that a filter takes a network for, for keys of 1, 2, 4 and 8 bytes.
+    network_window: [u64; 4],
+    /// The fewest outputs, for each of those values, that repay making the network.
+    network_outputs: u64,
+    /// The fewest values in a rectangle of bytes that is filtered by histograms.
+    histogram_window: u64,
+    /// The fewest values in a tile that a window slides through.
+    sliding_tile: usize,
 }
 
 const TUNING: Tuning = Tuning {
@@ -65,6 +74,11 @@ const TUNING: Tuning = Tuning {
     long_run: 512,
     // Their numbers take about 100 KB, which stays in the L2 cache.
     part: 1024,
+    network_window: [500, 300, 170, 50],
+    network_outputs: 300,
+    histogram_window: 200,
+    // A radix sort's 256 counters are then a small share of its work.
+    sliding_tile: 1024,
 };
 
 impl Cpu {
@@ -76,6 +90,7 @@ impl Cpu {
             match problem {
                 Problem::TopK(problem) => select::topk(self, problem),
                 Problem::Select(problem) => select::median(self, problem),
+                Problem::Filter(problem) => filter::run(self, problem),
                 Problem::BatchNorm(problem) => batchnorm::run(self, problem),
             }
         }

@@ -134,6 +134,18 @@ modules! {
         "backward_f16" "backward_bf16" "backward_f32" "backward_f64" "backward_samples"
     ];
     BATCHNORM_BITS = "batchnorm_bits" ["f16" "bf16" "f32" "f64"];
+    FILTER_NETWORK = "filter_network" [
+        "3_pairs" "5_pairs" "7_pairs" "9_pairs" "cube_pairs" "3_32" "5_32" "7_32" "9_32" "11_32" "cube_32" "3_64" "5_64"
+    ];
+    FILTER_LINES = "filter_lines" [
+        "3_8" "3_16" "3_32" "3_64" "5_8" "5_16" "5_32" "5_64" "7_8" "7_16" "7_32" "7_64"
+        "15_8" "15_16" "15_32" "15_64" "31_8" "31_16" "31_32" "31_64"
+    ];
+    FILTER_DIRECT = "filter_direct" [
+        "5_32" "5_64" "9_32" "9_64" "16_32" "16_64" "search_32" "search_64" "locate_32" "locate_64" "upload"
+    ];
+    FILTER_COUNT = "filter_count" ["whole_32" "whole_64" "batches_32" "batches_64"];
+    FILTER_WAVELET = "filter_wavelet" ["answer_32" "answer_64" "trim_32" "trim_64"];
 }
 
 #[derive(Clone, Copy)]

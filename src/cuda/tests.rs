@@ -5,6 +5,7 @@ use super::params::batchnorm::*;
 use super::params::common::{
     Input, MOST_CLUSTER_BLOCKS, SPREAD_BINS, SPREAD_ROUND_BYTES, SPREAD_SLOT_BYTES, Sharing, SurvivorTable,
 };
+use super::params::filter::{CountFilterParams, UploadParams, WaveletFilterParams};
 use super::params::select::*;
 use super::params::sort::SORT_DIGITS;
 use super::params::team::Stripes;
@@ -353,11 +354,32 @@ fn batchnorm_pieces(launch: &Launch, max_sms: u32) -> Vec<Piece> {
     pieces
 }
 
+fn filter_pieces(launch: &Launch) -> Vec<Piece> {
+    if name(launch).starts_with("filter_wavelet") {
+        let p: WaveletFilterParams = read(&launch.parameters);
+        assert!(p.outer.outputs.value.is_multiple_of(p.own.outputs.value), "the stretches nest");
+        let ranks = |count| (p.windows.outputs + count) * u64::from(p.windows.element_bytes);
+        return [p.own, p.outer]
+            .map(|all| [(all.ranks, ranks(all.count)), (all.trimmed, 8 * all.count)])
+            .concat();
+    }
+    if name(launch).ends_with("upload") {
+        let p: UploadParams = read(&launch.parameters);
+        return vec![(p.to, 4 * p.count)];
+    }
+    if name(launch).starts_with("filter_count") {
+        let p: CountFilterParams = read(&launch.parameters);
+        return vec![(p.footprint, 4 * (u64::from(p.last_bit) / 32 + 2))];
+    }
+    Vec::new()
+}
+
 fn check_workspace(launch: &Launch, problem: &Problem, start: u64, bytes: u64) {
     let mut pieces = match problem {
         Problem::TopK(problem) => selection_pieces(launch, problem.rows.dtype.size()),
         Problem::Select(problem) => selection_pieces(launch, problem.rows.dtype.size()),
         Problem::BatchNorm(problem) => batchnorm_pieces(launch, problem.max_sms),
+        Problem::Filter(_) => filter_pieces(launch),
     };
     pieces.retain(|&(address, bytes)| address != 0 && bytes != 0);
     pieces.sort_unstable();

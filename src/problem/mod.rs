@@ -4,6 +4,7 @@ mod activation;
 mod batchnorm;
 mod buffer;
 mod dtype;
+mod filter;
 mod selection;
 mod view;
 
@@ -11,6 +12,7 @@ pub use activation::Activation;
 pub use batchnorm::{BatchNorm, Saved, Stage, Tensor};
 pub use buffer::{Access, Buffer};
 pub use dtype::DType;
+pub use filter::{Border, Filter, FilterAxis, MAX_WINDOW, Reach, dense_pitches};
 pub use selection::{Interpolation, NanRule, Neighbours, Quantiles, Select, Target, TopK};
 pub use view::{Dim, Dims, MAX_DIMS, Rows, Shape};
 
@@ -21,6 +23,7 @@ pub enum Problem {
     TopK(TopK),
     Select(Select),
     BatchNorm(BatchNorm),
+    Filter(Filter),
 }
 
 impl Problem {
@@ -30,6 +33,7 @@ impl Problem {
             Self::TopK(topk) => topk.rows.count() == 0 || topk.k == 0,
             Self::Select(select) => select.rows.count() == 0 || select.target.count() == 0,
             Self::BatchNorm(batchnorm) => batchnorm.channels == 0,
+            Self::Filter(filter) => filter.elements() == 0,
         }
     }
 }

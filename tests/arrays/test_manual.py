@@ -1,4 +1,4 @@
-"""The snippets of docs/arrays.md and docs/semantics.md, and the CuPy examples."""
+"""The snippets of docs/arrays.md, docs/filters.md and docs/semantics.md, and the CuPy examples."""
 
 import re
 import subprocess
@@ -14,12 +14,19 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.parametrize(
     ("page", "with_cupy"),
-    [("semantics", False), ("arrays", False), pytest.param("arrays", True, marks=pytest.mark.gpu)],
+    [
+        ("semantics", False),
+        ("filters", False),
+        ("arrays", False),
+        pytest.param("arrays", True, marks=pytest.mark.gpu),
+    ],
 )
 def test_snippets(page, with_cupy):
     path = ROOT / f"docs/{page}.md"
     blocks = re.findall(r"^```python\n(.*?)^```", path.read_text(), re.MULTILINE | re.DOTALL)
     program = "\n".join(block for block in blocks if with_cupy or "cupy" not in block)
+    if "import torch" in program:
+        pytest.importorskip("torch.nn")
     assert "assert" in program
     exec(compile(program, str(path), "exec"), {})  # noqa: S102
 

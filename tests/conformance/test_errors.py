@@ -10,6 +10,7 @@ from ferrostat import _abi
 
 from .backends import Host
 from .batchnorm import BatchNorm
+from .filters import MovingMedian, RankFilter
 from .job import Call, Job, int64s
 from .selection import KthValue, Median, Quantile, TopK
 
@@ -21,6 +22,8 @@ CASES = {
     "median": Median((3, 40), axes=(1,), index_dtype="i64"),
     "kthvalue": KthValue((3, 40), 7, axes=(1,), index_dtype="i64"),
     "quantile": Quantile((3, 40), 2, axes=(1,)),
+    "rank_filter": RankFilter((3, 40), (3, 4), indices=True),
+    "moving_median": MovingMedian((3, 40), 5),
     "batchnorm_forward": FUSED,
     "batchnorm_backward": FUSED,
     **{
@@ -85,6 +88,31 @@ SPECIFIC = {
         ({"q_memory": 0}, "q_memory is 0"),
         ({"interpolation": 5}, "interpolation is 5", UNSUPPORTED),
         ({"interpolation": -1}, "interpolation is -1"),
+    ],
+    "rank_filter": [
+        ({"sizes": None}, "sizes is null"),
+        ({"sizes": int64s([3, 0])}, "sizes[1] is 0"),
+        ({"sizes": int64s([2**12, 2**12 + 1])}, "2^24", UNSUPPORTED),
+        ({"sizes": int64s([2**62, 2**62])}, "2^24", UNSUPPORTED),
+        ({"rank": 12}, "rank is 12"),
+        ({"rank": -13}, "rank is -13"),
+        ({"origins": int64s([0, 2])}, "origins[1] is 2"),
+        ({"origins": int64s([-2, 0])}, "origins[0] is -2"),
+        ({"borders": (ctypes.c_int32 * 2)(0, 5)}, "borders[1] is 5", UNSUPPORTED),
+        ({"footprint": bytes(12)}, "all zeros"),
+        ({"footprint": bytes([1, 0] * 6)}, "rank is 6"),
+        ({"input": None}, "input is null"),
+        ({"output": None}, "output is null"),
+    ],
+    "moving_median": [
+        ({"window": 0}, "window is 0"),
+        ({"window": 2**24 + 1}, "2^24", UNSUPPORTED),
+        ({"min_count": 6}, "min_count is 6"),
+        ({"min_count": -1}, "min_count is -1"),
+        ({"axis": 2}, "axis is 2"),
+        ({"ndim": 0}, "ndim is 0"),
+        ({"reserved": 1}, "reserved", UNSUPPORTED),
+        ({"output": None}, "output is null"),
     ],
     "batchnorm_forward": [
         ({"shape": int64s([1, 4, 1])}, "more than 1 value per channel"),

@@ -7,6 +7,7 @@ from ferrostat import _abi
 
 from . import data, emulated
 from .batchnorm import BatchNorm
+from .filters import MovingMedian, RankFilter
 from .job import Job
 from .selection import KthValue, Median, Quantile, TopK
 
@@ -64,7 +65,18 @@ BATCHNORMS = [
     BatchNorm((60, 3, 17, 19), mask="dense"),
     BatchNorm((17_000, 16), grad_layout="transposed"),
 ]
+FILTERS = [
+    *(RankFilter((20, 140), (side, side)) for side in (3, 4, 5, 7, 9, 11, 20)),
+    RankFilter((5, 9, 130), (3, 3, 3)),
+    *(RankFilter((3, 50), (1, size)) for size in (3, 5, 7, 15, 31, 40)),
+    RankFilter((9, 10), (70, 70)),
+    RankFilter((3, 4, 3, 4), (3, 3, 3, 3), footprint=0.8, indices=True),
+    *(RankFilter((9, 10), (side, side), rank=0.2) for side in (2, 3)),
+    MovingMedian((3, 100), 40),
+]
 CASES = [
+    *(RankFilter((5200,), (62_000,), dtype=dtype) for dtype in ("i8", "f64")),
+    *(case.but(dtype=dtype) for case in FILTERS for dtype in ("i8", "bf16", "f32", "f64")),
     *(case.but(dtype=dtype) for case in SELECTIONS for dtype in ("i8", "bf16", "f32", "f64")),
     *(case.but(dtype=dtype) for case in BATCHNORMS for dtype in data.FLOATS),
 ]

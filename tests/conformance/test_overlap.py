@@ -20,6 +20,8 @@ BUFFERS = {
     "median": (["values", "indices"], ["input"]),
     "kthvalue": (["values", "indices"], ["input"]),
     "quantile": (["values"], ["input"]),
+    "rank_filter": (["output", "indices"], ["input"]),
+    "moving_median": (["output"], ["input"]),
     "batchnorm_forward": (["output", "saved", "relu_bits", *RUNNING], APPLIED),
     "batchnorm_backward": (["grad_input", "grad_residual", "grad_weight", "grad_bias"], RECOMPUTED),
     "batchnorm_statistics": (["record"], ["input", "mask"]),

@@ -6,6 +6,7 @@ from ferrostat import _abi
 
 from . import emulated, isolated
 from .batchnorm import BatchNorm
+from .filters import MovingMedian, RankFilter
 from .job import Job
 from .selection import KthValue, Median, Quantile, TopK
 
@@ -32,6 +33,12 @@ OPERATIONS = [
         BatchNorm((9, 10, 7, 7), mask="dense"),
         BatchNorm((3, 6, 1024), dtype="f16", training=False),
         BatchNorm((5000, 8), data="far"),
+    ],
+    [
+        RankFilter((20, 30), (3, 3), dtype="f16", data="nan"),
+        RankFilter((5, 70), (1, 12), border="constant", indices=True),
+        RankFilter((9, 11), (4, 6), footprint=0.6, dtype="f64", data="nan", skip_nan=True),
+        MovingMedian((90, 3), 8, axis=0, dtype="i16"),
     ],
 ]
 

@@ -8,6 +8,7 @@ from ferrostat import _abi
 
 from . import isolated
 from .batchnorm import BatchNorm
+from .filters import MovingMedian, RankFilter
 from .job import Job
 from .selection import KthValue, Median, Quantile, TopK
 
@@ -21,6 +22,8 @@ CASES = [
     KthValue((3, 70_000), 9, axes=(1,)),
     Quantile((300_000,), 3, skip_nan=True),
     Quantile((4, 5000), 5, axes=(1,), q_on_device=True),
+    RankFilter((60, 70), (9, 9)),
+    MovingMedian((3000,), 100),
     BatchNorm((1500, 64), momentum=None),
     BatchNorm((8, 6, 784), relu=True, residual="dense"),
     BatchNorm((900, 10), cuts=(300,)),
@@ -37,6 +40,14 @@ def test_a_graph_replays_on_other_data(gpu_backend, case):
         job = Job(gpu_backend, case.but(data=distribution, seed=seed), reuse=job)
         graph.launch(gpu_backend.queue)
         job.verify()
+
+
+def test_a_footprint_is_read_before_the_call_returns(gpu_backend):
+    job = Job(gpu_backend, RankFilter((60, 70), (9, 9), footprint=0.7, indices=True))
+    graph = gpu_backend.capture(job.launch)
+    job.members[...] = False
+    graph.launch(gpu_backend.queue)
+    job.verify()
 
 
 def test_host_q_are_read_before_the_call_returns(gpu_backend):

@@ -68,6 +68,11 @@ def operator_samples(device):
         ("norm_backward", (*backward, None, 1, 0.0, 15)),
         ("norm_backward", (*backward, None, 1, 0.0, 22)),
         ("norm_backward", (*backward, records, 1, 0.0, 9)),
+        (
+            "rank_filter",
+            (operands[0], True, None, [3, 1, 3], [0] * 3, [0, 1, 1], False, None, 40.0, 0.5, False),
+        ),
+        ("rank_filter_backward", (operands[0], torch.randint(-1, x.numel(), x.shape, device=device))),
         ("norm_statistics", (x, mask)),
         ("scattered", (rows[..., 0], lengths, (5, 9), 1, True)),
         ("norm_with_derivatives", (*operands[:4], mask, None, None, None, 4, 0.0, 1e-5)),

@@ -1,8 +1,9 @@
-"""PyTorch's top-k, median, quantile, batchnorm and instance norm, on ferrostat's kernels."""
+"""PyTorch's top-k, median, quantile, batchnorm and instance norm, and rank filters, on ferrostat's kernels."""
 
 from ferrostat import _public
 from ferrostat.torch import distributed
 from ferrostat.torch._convert import blank_layer, convert, report, revert
+from ferrostat.torch._filters import median_filter, percentile_filter, rank_filter
 from ferrostat.torch._modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, FusedNorm, SyncBatchNorm
 from ferrostat.torch._norm_functions import batch_norm, get_max_sms, instance_norm, set_max_sms
 from ferrostat.torch._patch import Patch, patch
@@ -22,10 +23,13 @@ __all__ = [
     "instance_norm",
     "kthvalue",
     "median",
+    "median_filter",
     "nanmedian",
     "nanquantile",
     "patch",
+    "percentile_filter",
     "quantile",
+    "rank_filter",
     "report",
     "revert",
     "set_max_sms",

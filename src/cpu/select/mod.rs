@@ -2,7 +2,7 @@
 
 mod bracket;
 mod kernels;
-mod key;
+pub(super) mod key;
 mod median;
 mod neighbours;
 mod quick;

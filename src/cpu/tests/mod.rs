@@ -1,6 +1,7 @@
 //! Every SIMD level, thread count and method, against simple references.
 
 mod batchnorm;
+mod filter;
 mod float64;
 mod runtime;
 mod selection;
@@ -13,7 +14,18 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngAlgorithm, RngSeed, TestRng};
 
 /// Small inputs get threads, brackets, folded runs and parts.
-const EAGER: Tuning = Tuning { grain: 16, lane_row: 12, cached_row: 40, margin: 1.5, long_run: 9, part: 72 };
+const EAGER: Tuning = Tuning {
+    grain: 16,
+    lane_row: 12,
+    cached_row: 40,
+    margin: 1.5,
+    long_run: 9,
+    part: 72,
+    network_outputs: 0,
+    histogram_window: 30,
+    sliding_tile: 1,
+    ..TUNING
+};
 /// Nearly every bracket misses.
 const MISSING: Tuning = Tuning { lane_row: 0, cached_row: 0, margin: 0.0, long_run: 1, part: 5, ..EAGER };
 const TUNINGS: [&Tuning; 3] = [&TUNING, &EAGER, &MISSING];

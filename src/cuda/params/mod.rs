@@ -2,6 +2,7 @@
 
 pub mod batchnorm;
 pub mod common;
+pub mod filter;
 pub mod select;
 pub mod sort;
 pub mod team;

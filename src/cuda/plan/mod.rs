@@ -3,6 +3,7 @@
 mod batchnorm;
 mod bracket;
 mod digits;
+mod filter;
 mod merge;
 mod onchip;
 mod radix;
@@ -128,6 +129,7 @@ impl Arena {
 pub fn workspace_size(problem: &Problem, forced: Option<&str>) -> u64 {
     match problem {
         Problem::BatchNorm(problem) => batchnorm::workspace_size(problem, forced),
+        Problem::Filter(problem) => filter::workspace_size(problem, forced),
         Problem::Select(problem) => select::workspace_size(problem, forced),
         Problem::TopK(problem) => topk::workspace_size(problem, forced),
     }
@@ -140,6 +142,7 @@ pub fn strategy_names(problem: &Problem) -> Vec<&'static str> {
     }
     match problem {
         Problem::BatchNorm(_) => names(batchnorm::STRATEGIES),
+        Problem::Filter(_) => names(filter::STRATEGIES),
         Problem::Select(problem) => names(select::strategies(problem)),
         Problem::TopK(_) => names(topk::STRATEGIES),
     }
@@ -150,6 +153,7 @@ pub fn plan(problem: &Problem, gpu: &Gpu, forced: Option<&str>, workspace: Works
         Problem::BatchNorm(problem) => {
             strategy::launches(batchnorm::STRATEGIES, problem, gpu, forced, workspace)
         }
+        Problem::Filter(problem) => strategy::launches(filter::STRATEGIES, problem, gpu, forced, workspace),
         Problem::Select(problem) => {
             strategy::launches(select::strategies(problem), problem, gpu, forced, workspace)
         }

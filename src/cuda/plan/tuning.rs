@@ -10,6 +10,31 @@ pub struct Tuning {
     pub topk: TopKTuning,
     pub select: SelectTuning,
     pub batchnorm: BatchNormTuning,
+    pub filter: FilterTuning,
+}
+
+pub struct FilterTuning {
+    /// A network's tiles may cover this many times the outputs. Tiny images leave more of a tile unused.
+    pub network_max_spread: u64,
+    /// A block of the wavelet strategy holds at least this many windows' lengths, if it can.
+    pub wavelet_windows: u64,
+    pub count: CountCosts,
+}
+
+/// The work of counting bits, in instructions of a thread. It decides the size of a tile.
+pub struct CountCosts {
+    /// For each value: to read it, to sort by one of its bytes, and to enter it in the sets.
+    pub read: f64,
+    pub sort_byte: f64,
+    pub sets: f64,
+    /// For each pair of a value and an output.
+    pub box_bit: f64,
+    pub footprint_bit: f64,
+    /// The same for a box whose count starts at a mark, and the quads of 128 values between two marks.
+    pub skipped_bit: f64,
+    pub skip_quads: u64,
+    /// For each output of a box.
+    pub answer: f64,
 }
 
 pub struct BatchNormTuning {
@@ -212,6 +237,20 @@ pub static TUNING: Tuning = Tuning {
         chunks_min_values_per_result: 64,
         whole_max_rows: 256,
         whole_max_row: 16_384,
+    },
+    filter: FilterTuning {
+        network_max_spread: 16,
+        wavelet_windows: 4,
+        count: CountCosts {
+            read: 50.0,
+            sort_byte: 100.0,
+            sets: 120.0,
+            answer: 400.0,
+            skipped_bit: 0.1,
+            skip_quads: 2,
+            box_bit: 0.17,
+            footprint_bit: 0.6,
+        },
     },
     select: SelectTuning {
         merge_always_row: 64,

@@ -1,0 +1,93 @@
+//! Long windows along one axis.
+
+use super::{direct, key_bytes, key_width, windows};
+use crate::cuda::kernels;
+use crate::cuda::params::filter::*;
+use crate::cuda::plan::Launch;
+use crate::cuda::plan::strategy::{Context, Strategy};
+use crate::problem::Filter;
+use bytemuck::Zeroable;
+
+/// More than the kernel declares.
+const STATIC_BYTES: u64 = 512;
+/// The outputs of the stretches that are trimmed in launches of their own. Each is a multiple of the next, and of any
+/// block's. With a fixed ratio, each launch costs the same for an output, and their number grows as a logarithm.
+const LONG_STRETCHES: [u64; 3] = [20_480 * 64, 20_480 * 8, 20_480];
+
+/// The keys, their order, the ranks, and a level for each bit and one more.
+fn shared_bytes(filter: &Filter, capacity: u64) -> u64 {
+    capacity * (key_bytes(filter) + 4 + 2) + u64::from(capacity.ilog2() + 1) * (capacity / 32 + 1) * 8
+}
+
+/// The values that a block holds.
+fn capacity(filter: &Filter, cx: &Context) -> u64 {
+    let [least, most] = [32, MOST_WAVELET_THREADS].map(|threads| u64::from(threads * SORTED_PER_THREAD));
+    let whole_line = filter.axes[0].extent + filter.count - 1;
+    let wanted = (cx.tuning.filter.wavelet_windows * filter.count).min(whole_line);
+    let mut capacity = wanted.next_power_of_two().clamp(least, most);
+    while shared_bytes(filter, capacity) + STATIC_BYTES > cx.gpu.shared_bytes.into() {
+        capacity /= 2;
+    }
+    capacity
+}
+
+/// The stretches that are worth a launch: far shorter than the window, and each with several shorter ones.
+pub fn long_stretches(filter: &Filter) -> impl Iterator<Item = u64> {
+    LONG_STRETCHES
+        .into_iter()
+        .filter(|&outputs| filter.count >= 3 * outputs && filter.axes[0].extent >= outputs / 4)
+}
+
+fn stretches(filter: &Filter, outputs: u64) -> Stretches {
+    let along = filter.axes[0].extent.div_ceil(outputs);
+    Stretches {
+        outputs: outputs.into(),
+        along: along.into(),
+        count: along * filter.images(),
+        ranks: 0,
+        trimmed: 0,
+    }
+}
+
+pub const WAVELET: Strategy<Filter> = Strategy {
+    name: "wavelet",
+    preferred: |_, _| true,
+    plan: |filter, cx, plan| {
+        if filter.axes.len() > 1 || filter.footprint.is_some() {
+            return None;
+        }
+        let launch = |variant, threads, own: Stretches, outer, trims: bool| {
+            let p =
+                WaveletFilterParams { windows: windows(filter), own, outer, trims: trims.into(), unused: 0 };
+            Launch::new(
+                kernels::FILTER_WAVELET.variant(&[variant, key_width(filter)]),
+                own.count,
+                threads,
+                &p,
+            )
+        };
+        // A launch reads only what the one before it wrote, so two arrays of ranks take turns.
+        let most_ranks = filter.elements() + stretches(filter, LONG_STRETCHES[2]).count;
+        let (mut outer, mut arrays) = (Stretches::zeroed(), [None; 2]);
+        for (turn, outputs) in long_stretches(filter).enumerate() {
+            let mut own = stretches(filter, outputs);
+            own.ranks =
+                *arrays[turn % 2].get_or_insert_with(|| plan.arena.take(most_ranks * filter.dtype.size()));
+            own.trimmed = plan.arena.take(own.count * size_of::<Trimmed>() as u64);
+            plan.add(|| [launch("trim_", MOST_WAVELET_THREADS, own, outer, true)]);
+            outer = own;
+        }
+        plan.add(|| {
+            let capacity = capacity(filter, cx);
+            // The two ends and the kept ranks each take about a third.
+            let (whole_windows, trimmed_windows) =
+                ((capacity + 1).saturating_sub(filter.count), capacity * 5 / 16);
+            let trims = whole_windows < filter.axes[0].extent.min(trimmed_windows);
+            let own = stretches(filter, if trims { trimmed_windows } else { whole_windows });
+            let answer = launch("answer_", capacity as u32 / SORTED_PER_THREAD, own, outer, trims);
+            [answer.shared(shared_bytes(filter, capacity) as u32)]
+        });
+        direct::locate(filter, plan);
+        Some(())
+    },
+};
