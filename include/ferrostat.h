@@ -196,7 +196,7 @@ typedef struct ferrostat_quantile_desc {
   // the position first. Where NaNs make the result NaN, both have the last rank, or with FERROSTAT_SKIP_NAN the
   // first. On CUDA, a row may then have at most 2^32 - 2^16 values, and the input 2^36.
   int64_t *neighbours;
-  // Given together with `neighbours`. It gets each upper neighbour's share in the result, laid out as `values`.
+  // Given together with `neighbours`. It gets the share of each in its result, which is the derivative by it.
   double *weights;
 } ferrostat_quantile_desc;
 
