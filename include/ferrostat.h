@@ -194,7 +194,7 @@ typedef struct ferrostat_quantile_desc {
   // Optional, for derivatives. It gets the index in its row of the element that a stable sort puts at the floor
   // of each position, laid out as `values`, and then of each one at the ceiling. Lower, higher and nearest round
   // the position first. Where NaNs make the result NaN, both have the last rank, or with FERROSTAT_SKIP_NAN the
-  // first. On CUDA, a row may then have at most 2^32 - 2^16 values, and the input 2^36.
+  // first. On CUDA, a row may then have at most 2^32 - 2^16 values, and the input 2^37.
   int64_t *neighbours;
   // Given together with `neighbours`. It gets the share of each in its result, which is the derivative by it.
   double *weights;

@@ -96,7 +96,7 @@ pub struct ferrostat_quantile_desc {
     /// Optional, for derivatives. It gets the index in its row of the element that a stable sort puts at the floor
     /// of each position, laid out as `values`, and then of each one at the ceiling. Lower, higher and nearest round
     /// the position first. Where NaNs make the result NaN, both have the last rank, or with FERROSTAT_SKIP_NAN the
-    /// first. On CUDA, a row may then have at most 2^32 - 2^16 values, and the input 2^36.
+    /// first. On CUDA, a row may then have at most 2^32 - 2^16 values, and the input 2^37.
     pub neighbours: *mut i64,
     /// Given together with `neighbours`. It gets the share of each in its result, which is the derivative by it.
     pub weights: *mut f64,
@@ -267,7 +267,7 @@ fn neighbours(desc: &ferrostat_quantile_desc, rows: &Rows, on_cuda: bool) -> Res
         return Err(error!(
             Unsupported,
             "neighbours is given for {count} rows of {n}; on CUDA the limits are 2^32 - 2^16 values in a row, \
-             and 2^36 in all"
+             and 2^37 in all"
         ));
     }
     Ok((indices != 0).then_some(Neighbours { indices, weights }))

@@ -12,7 +12,7 @@ const BITS: std::ops::RangeInclusive<u32> = 4..=11;
 /// Positions take 32 bits, with room for a block's last batch.
 pub const LONGEST_ROW_WITH_NEIGHBOURS: u64 = (1 << 32) - (1 << 16);
 /// More than a GPU's memory holds. Rows that overlap could otherwise take millions of launches.
-pub const MOST_VALUES_WITH_NEIGHBOURS: u64 = 1 << 36;
+pub const MOST_VALUES_WITH_NEIGHBOURS: u64 = 1 << 37;
 /// A shorter row is much smaller than its state. Every card can sort one.
 const SHORTEST_ROW: u64 = 2048;
 /// Few searches then share a slot of the table.

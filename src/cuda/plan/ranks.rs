@@ -68,7 +68,11 @@ fn takes_few_turns(problem: &Select, cx: &Context) -> bool {
     let most_copies = if is_from_host { MOST_HOST_Q as u64 / 2 } else { sms };
     let copies = if rows::lie_side_by_side(rows) { 1 } else { (sms / rows.count()).clamp(1, most_copies) };
     let (few, values) = tuning.lone_sort_turns;
-    let alone = if rows.count() <= 2 * sms { few + rows.n() / values } else { u64::MAX };
+    let alone = if rows.count() <= 2 * sms {
+        few * rows.dtype.size().div_ceil(4) + rows.n() / values
+    } else {
+        u64::MAX
+    };
     problem.target.count().div_ceil(copies) < tuning.sort_turns.min(alone)
         && OnChip::new(rows, cx.gpu).is_some()
 }

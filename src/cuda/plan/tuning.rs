@@ -118,7 +118,7 @@ pub struct SelectTuning {
     /// The bytes of the longest row that is sorted, for up to so many targets.
     pub merge_max_bytes: [(u64, u64); 3],
     /// Sorting a row takes as long as histograms for so many q. A block that has an SM to itself takes as long as for
-    /// a few q, and one more for each so many values.
+    /// a few q for each 4 bytes of a value, and one more for each so many values.
     pub sort_turns: u64,
     pub lone_sort_turns: (u64, u64),
     /// Counting digits for all q at once beats launches for four each: from so many q, and one more for each so many values, up to a most.

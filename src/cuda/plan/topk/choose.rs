@@ -52,16 +52,12 @@ impl Choose {
             return None;
         }
         let longest = (u64::from(LONGEST_CHUNK_PACKETS) * 16 / size).ilog2();
-        // Each value of a chosen chunk then takes a sector, and the keys of shorter chunks still go in whole packets.
-        let has_dear_values =
-            rows::lie_side_by_side(&problem.rows) && problem.rows.count() * n >= 256 * FEWEST_PACKETS;
         (1..=MOST_LEVELS as u32).find_map(|depth| {
             // Shorter chunks' keys would outgrow the workspace. Chunks are whole packets, and numbered in 32 bits.
             let shortest = if depth == 1 && k > 2048 { 8 } else { 16 };
             let shortest = shortest.max(16 / size).max(n >> 31).next_power_of_two().ilog2();
             // The top level and each level's k chunks are then about as long as each other. A tie goes to shorter ones.
             let ideal = ((n as f64 / k as f64).log2() / f64::from(depth + 1) - 0.01).round() as u32;
-            let ideal = ideal.saturating_sub(has_dear_values.into());
             (shortest..=ideal.max(shortest).min(longest)).rev().find_map(|log_chunk| {
                 let mut log_chunks = [log_chunk; MOST_LEVELS];
                 // The launch for the first level can write the second too, if that has short enough chunks.
