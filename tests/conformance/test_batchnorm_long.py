@@ -8,7 +8,7 @@ from .batchnorm import BatchNorm
 from .test_batchnorm_range import HUGE, case_of, huge, tiny
 
 # For a cluster; then too long for one: rows with a short last packet, planes, and planes of an odd size.
-SHAPES = [(2100, 16), (17_001, 5), (3, 5, 24_000), (3, 4, 6001)]
+SHAPES = [(2100, 16), (40_001, 5), (3, 5, 24_000), (3, 4, 6001)]
 
 
 @pytest.mark.parametrize("activation", activations.NAMES)

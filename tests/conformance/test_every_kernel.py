@@ -56,9 +56,9 @@ BATCHNORMS = [
     BatchNorm((3, 301)),
     BatchNorm((37, 640), training=False, relu=True, residual="dense"),
     # Too long for a cluster to hold.
-    BatchNorm((17_000, 8)),
-    BatchNorm((17_000, 8), activation="silu"),
-    BatchNorm((17_000, 8), activation="gelu", residual="dense"),
+    BatchNorm((26_000, 8)),
+    BatchNorm((26_000, 8), activation="silu"),
+    BatchNorm((26_000, 8), activation="gelu", residual="dense"),
     BatchNorm((34_000, 8), cuts=(17_000,)),
     BatchNorm((17_000, 2), layout="offset", activation="relu6", bits=True),
     BatchNorm((17_000, 3), layout="padded"),

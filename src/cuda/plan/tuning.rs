@@ -45,8 +45,14 @@ pub struct BatchNormTuning {
     pub whole_max_bytes: u64,
     /// Blocks that read planes in packets, without a cluster, may fill the card so often.
     pub whole_max_plane_waves: u64,
-    /// From this length on, planes of 16 bits are quicker in whole packets, however many there are.
-    pub whole_min_plane_bytes: u64,
+    /// Up to this length, and in 16 bits at any, a few rows of planes are quicker in whole packets than in strands.
+    pub whole_max_plane_bytes: u64,
+    /// With up to so many packets for each thread and all blocks running at once, the strided kernel beats the
+    /// resident one: without a cluster always, and with one up to so many elements.
+    pub strided_quick_packets: u64,
+    pub strided_quick_elements: u64,
+    /// It does so too for channels of up to so many values, however many there are.
+    pub strided_short_positions: u64,
     /// What a thread of the strided kernel reads between its start and its result, so that L2 holds it all.
     pub strided_thread_bytes: u64,
     /// What it keeps in shared memory. The rest of that memory is L1, through which its loads go.
@@ -207,9 +213,12 @@ pub static TUNING: Tuning = Tuning {
         small_elements: 1 << 19,
         whole_max_bytes: 2560 << 10,
         whole_max_plane_waves: 2,
-        whole_min_plane_bytes: 1024,
+        whole_max_plane_bytes: 1024,
+        strided_quick_packets: 3,
+        strided_quick_elements: 200_000,
+        strided_short_positions: 192,
         strided_thread_bytes: 256,
-        strided_kept_bytes: 128,
+        strided_kept_bytes: 192,
         passes_min_slice: 1024,
         ragged_min_elements: 12 << 20,
         resident_min_slice: 4096,

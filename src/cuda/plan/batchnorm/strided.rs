@@ -1,5 +1,6 @@
 //! Launches that read single elements, and so serve any strides, alignment and mask.
 
+use super::parameters::is_backward;
 use super::teams::{Cut, Cutter, MOST_PACKETS, Walk, is_fused};
 use super::tiling::Dense;
 use super::{Planner, has_hidden_bits, has_short_slices, is_small, needs_sums, plan_with, writes};
@@ -31,19 +32,25 @@ fn is_preferred(problem: &BatchNorm, cx: &Context) -> bool {
     }
     let (tuning, cutter) = (&cx.tuning.batchnorm, Cutter::new(problem, cx.gpu));
     let cut = cutter.whole_channels(tuning.strided_thread_bytes);
-    let is_quick = cutter.waves(&cut) == 1 && cut.packets() <= 2;
-    if is_quick && cut.parts == 1 {
+    let is_one_wave = cutter.waves(&cut) == 1;
+    let is_quick = is_one_wave && cut.packets() <= tuning.strided_quick_packets;
+    if is_quick && (cut.parts == 1 || problem.elements() <= tuning.strided_quick_elements) {
         return true;
     }
-    // Whole packets are quicker, where the other strategies can read them.
-    let has_packets = Dense::packets(problem).is_some() && !has_short_slices(problem, tuning);
-    let is_resident = has_packets && problem.dtype.size() < 8 && problem.training;
-    if is_resident || (problem.mask.is_present() && super::tiling::ragged(problem).is_some()) {
+    // Whole packets are quicker, where the resident kernel or the ragged passes can read them.
+    let is_short = has_short_slices(problem, tuning) || problem.positions() <= tuning.strided_short_positions;
+    let has_slices =
+        Dense::packets(problem).is_some_and(|dense| dense.up_to(NORM_THREADS.into(), 1).is_some());
+    let is_resident = has_slices && problem.dtype.size() < 8 && problem.training;
+    let is_ragged = problem.mask.is_present() && super::tiling::ragged(problem).is_some();
+    if !is_short && (is_resident || is_ragged) {
         return false;
     }
+    // Long columns visit each page of DRAM for one line. Forward, that costs more than a second read.
+    let has_long_columns = cut.width > 1 && cut.parts > 1 && !is_one_wave && !is_backward(problem);
     let stays_on_chip = cut.packets() * cutter.packet_bytes() <= 2 * tuning.strided_thread_bytes;
-    let threads = cutter.tiles(cut.width) * cut.parts * cut.threads();
-    is_quick || (stays_on_chip && 4 * threads >= cutter.card_threads)
+    let fills_card = 4 * cutter.tiles(cut.width) * cut.parts * cut.threads() >= cutter.card_threads;
+    is_quick || (stays_on_chip && fills_card && !has_long_columns)
 }
 
 impl Planner<'_> {

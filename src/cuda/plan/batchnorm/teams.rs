@@ -126,11 +126,16 @@ impl<'a> Cutter<'a> {
         best
     }
 
+    /// With fewer threads for a channel, a warp would touch a sector for each element.
+    fn least_team(&self) -> u64 {
+        self.problem.inner().min(32).next_power_of_two()
+    }
+
     /// A channel's threads, if each takes so many packets, or fewer while the card has threads to spare.
     pub fn team(&self, most_packets: u64) -> u64 {
         let packets = self.walk(None).strands;
         let waves = (packets * self.problem.statistics()).div_ceil(self.card_threads);
-        packets.div_ceil(waves.min(most_packets))
+        packets.div_ceil(waves.min(most_packets)).max(self.least_team().min(packets))
     }
 
     /// The channels that make about so many bytes side by side, unless that leaves many threads without one.
@@ -163,23 +168,23 @@ impl<'a> Cutter<'a> {
         // The largest team with which all blocks run at once, unless that leaves a thread too much to read.
         let at_once = 1 << (self.card_threads / self.problem.statistics()).max(1).ilog2();
         let needed = (packets * self.packet_bytes()).div_ceil(thread_bytes).next_power_of_two();
-        let team = packets.next_power_of_two().min(needed.max(at_once));
+        let team = packets.next_power_of_two().min(needed.max(at_once).max(self.least_team()));
 
-        // What the card holds at once shares its lines in L2, so the tiles can be narrow.
-        let narrowest = self.width_for(if team <= at_once { SECTOR } else { LINE / 2 });
-        let mut width = self.width_for(LINE);
+        // What the card holds at once shares its lines in L2, so narrow tiles can spread it over the SMs.
+        let narrowest = match team {
+            _ if 4 * team <= at_once => SECTOR / 4,
+            _ if team <= at_once => SECTOR,
+            _ => LINE,
+        };
+        let (mut width, narrowest) = (self.width_for(LINE), self.width_for(narrowest));
         while width > narrowest && (width * team > USUAL_THREADS || self.tiles(width) < sms) {
             width /= 2;
         }
 
-        // A cluster's exchange takes as long as a second packet, but spreads the work evenly.
-        let is_light = 4 * team <= at_once && width * packets <= 2 * self.block_threads;
-        let is_even = width * team <= self.block_threads && self.tiles(width) >= 2 * sms;
-        let (threads, most_parts) = match most_parts {
-            _ if is_light || is_even => (self.block_threads, 1),
-            most if width * team > USUAL_THREADS * most => (self.block_threads, most),
-            most => (USUAL_THREADS, most),
-        };
+        // A large block spares a cluster's exchange, which shows if all blocks wait for it together.
+        let spares_exchange = team <= at_once && 2 * self.tiles(width) >= 3 * sms;
+        let is_large = spares_exchange || width * team > USUAL_THREADS * most_parts;
+        let threads = if is_large { self.block_threads } else { USUAL_THREADS };
         let members = team.min(threads / width);
         let parts = (team / members).min(most_parts);
         Cut { width: self.widened(width, members), members, parts, walk: self.walk(Some(members * parts)) }

@@ -27,18 +27,16 @@ pub const STRATEGY: Strategy<BatchNorm> = Strategy {
 };
 
 fn is_preferred(problem: &BatchNorm, cx: &Context) -> bool {
-    if is_small(problem) {
-        return true;
-    }
     let (tuning, size) = (&cx.tuning.batchnorm, problem.dtype.size());
     let is_light = problem.elements() * size <= tuning.whole_max_bytes;
     let is_quick = |layout: Layout| {
-        let has_lone_planes = layout.form.spread < layout.form.lanes && layout.columns.log_parts == 0;
+        let has_planes = layout.form.spread < layout.form.lanes;
+        let has_lone_planes = has_planes && layout.columns.log_parts == 0;
         let most_waves = if has_lone_planes { tuning.whole_max_plane_waves } else { is_light.into() };
-        // Long planes of a narrow type gain most from whole packets.
-        let has_long_planes = problem.inner() * size >= tuning.whole_min_plane_bytes && size == 2;
-        (layout.columns.batches == 1 && layout.waves <= most_waves)
-            || (has_long_planes && has_short_slices(problem, tuning))
+        let is_brief = (layout.columns.batches == 1 || is_small(problem)) && layout.waves <= most_waves;
+        // Short planes and narrow types gain most from whole packets.
+        let needs_packets = size == 2 || problem.inner() * size <= tuning.whole_max_plane_bytes;
+        is_brief || (has_planes && needs_packets && has_short_slices(problem, tuning))
     };
     Layout::new(problem, cx.gpu).is_some_and(is_quick)
 }
