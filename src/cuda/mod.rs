@@ -18,6 +18,7 @@ use device::Device;
 use driver::{Driver, Memory};
 use once_cell::sync::Lazy;
 use plan::{Gpu, Launch};
+use std::cell::Cell;
 
 fn is_set(variable: &str) -> bool {
     std::env::var_os(variable).is_some_and(|value| !value.is_empty() && value != "0")
@@ -35,6 +36,18 @@ static FORCED_STRATEGY: Lazy<Option<String>> = Lazy::new(|| {
     const VARIABLE: &str = "FERROSTAT_STRATEGY";
     std::env::var_os(VARIABLE).filter(|_| is_set(VARIABLE)).map(|name| name.to_string_lossy().into_owned())
 });
+
+thread_local! {
+    static KNOWS_BUFFERS: Cell<bool> = const { Cell::new(false) };
+}
+
+/// For calls whose buffers are all known to be on the stream's device. Asking the driver takes as long as planning.
+pub fn with_known_buffers<T>(calls: impl FnOnce() -> T) -> T {
+    KNOWS_BUFFERS.set(true);
+    let result = calls();
+    KNOWS_BUFFERS.set(false);
+    result
+}
 
 pub fn workspace_size(problem: &Problem) -> u64 {
     plan::workspace_size(problem, FORCED_STRATEGY.as_deref())
@@ -60,7 +73,8 @@ pub unsafe fn run(
     let _context =
         unsafe { driver.enter(stream, buffers.first().map(|buffer| (buffer.name, buffer.address))) }?;
     let device = Device::current(driver)?;
-    for &Buffer { name, address, .. } in buffers {
+    let unknown = if KNOWS_BUFFERS.get() { &[] } else { buffers };
+    for &Buffer { name, address, .. } in unknown {
         match driver.memory(address)? {
             // What a graph allocates has no memory behind it while the graph is captured.
             // SAFETY: the caller vouches for the stream.

@@ -96,7 +96,8 @@ pub fn run<Desc>(
         // The allocator hands it out again only for later work on this stream.
         let _workspace =
             (bytes != 0).then(|| Held(workspace, cuda.aoti_torch_cuda_caching_allocator_raw_delete));
-        check(function(workspace, bytes, stream.cast()))
+        // PyTorch knows each tensor's device, and the callers have compared them.
+        check(crate::cuda::with_known_buffers(|| function(workspace, bytes, stream.cast())))
     }
 }
 

@@ -10,6 +10,7 @@ use super::shim::shim;
 use super::stack::types::*;
 use super::stack::{self, Operator, Results, Values, results};
 use super::twin;
+use std::cell::RefCell;
 use std::sync::{PoisonError, RwLock};
 
 #[derive(Clone, Copy)]
@@ -37,14 +38,28 @@ fn settings(a: &Values) -> Outcome<Settings> {
     found.ok_or_else(|| failure!(Runtime, "miopen_batch_norm: ATen not compiled with MIOpen support"))
 }
 
+thread_local! {
+    /// The running mean, the running variance and the counter of this thread's next forward call. The borrowed
+    /// schema has no place for the counter, and its node would refuse buffers that a later call has changed.
+    static BUFFERS: RefCell<Option<Values>> = const { RefCell::new(None) };
+}
+
+pub fn lend(buffers: Values) {
+    BUFFERS.set(Some(buffers));
+}
+
 /// Returns the output, the means and inverse deviations, and the bias if the backward call needs it.
 fn forward(a: Values) -> Outcome<Results> {
+    let buffers = BUFFERS.take();
     let Settings { flags, slope, eps } = settings(&a)?;
+    let buffers =
+        buffers.ok_or_else(|| failure!(Runtime, "ferrostat's node was called without its buffers"))?;
     let mut norm = Norm::fused(a.tensor(0)?, flags, slope, eps)?;
     norm.check_as_functional(false)?;
     norm.desc.momentum = a.float(6);
     norm.parameters(a.maybe_tensor(1)?, a.maybe_tensor(2)?)?;
-    norm.running(a.maybe_tensor(3)?, a.maybe_tensor(4)?)?;
+    norm.running(buffers.maybe_tensor(0)?, buffers.maybe_tensor(1)?)?;
+    norm.counter(buffers.maybe_tensor(2)?)?;
     let (saved, bias) =
         (norm.new_saved()?, if norm.desc.activation == 0 { None } else { a.maybe_tensor(2)? });
     Ok(results([Some(norm.forward(Saved::Together(&saved), None)?), Some(saved), bias]))

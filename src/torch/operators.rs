@@ -132,6 +132,15 @@ pub const SETTINGS: &[Operator] = &[
         let settings = Settings { flags: a.integer(0) as u32, slope: a.float(1), eps: a.float(2) };
         Ok(vec![node::remember(settings)])
     }),
+    ours!(
+        "node_buffers",
+        "(Tensor? mean, Tensor? variance, Tensor? counter) -> int",
+        &[MAYBE_TENSOR; 3],
+        |a| {
+            node::lend(a);
+            Ok(vec![1])
+        }
+    ),
     ours!("use_twins", "() -> ()", &[], |_| {
         HAS_TWINS.store(true, Relaxed);
         Ok(Vec::new())

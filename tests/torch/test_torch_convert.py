@@ -134,7 +134,7 @@ def test_each_kind_of_layer_gives_what_it_gave(device, name):
         assert (
             name in UNFUSED
             or name == "torchvision"
-            or others <= {"aten::empty_strided", "aten::add_", "aten::miopen_batch_norm"}
+            or others <= {"aten::empty_strided", "aten::miopen_batch_norm"}
         )
     assert (
         all((", with" in state) == (name in FUSED) for state in ft.report(ours).values()) or "dropout" in name

@@ -2,6 +2,8 @@
 
 import contextlib
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import ferrostat.torch as ft
 import pytest
@@ -11,6 +13,7 @@ from ferrostat.torch import _node
 from torch.autograd import forward_ad, grad, gradcheck, gradgradcheck
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 from torch_support import (
     ACTIVATIONS,
     FUSIONS,
@@ -228,3 +231,15 @@ def test_more_settings_than_the_compiled_node_remembers(monkeypatch):
     ours, stock = (f(x, None, None, weight, bias, True, eps=0.123) for f in (ft.batch_norm, F.batch_norm))
     assert_close(*[(y, grad(y.sin().sum(), x)) for y in (ours, stock)])
     assert len(_node._numbers) == known
+
+
+@pytest.mark.parametrize("context", [contextlib.nullcontext, lambda: FlopCounterMode(display=False)])
+def test_each_call_moves_its_own_buffers_once(device: str, context: Callable[[], Any]) -> None:
+    layer, stock = ft.BatchNorm1d(4, device=device), torch.nn.BatchNorm1d(4, device=device)
+    x, version = torch.randn(9, 4, device=device, requires_grad=True), layer.num_batches_tracked._version
+    with context():
+        outputs = [layer(x), layer(2 * x), ft.batch_norm(x, None, None, layer.weight, layer.bias, True)]
+    expected = [stock(x), stock(2 * x), F.batch_norm(x, None, None, stock.weight, stock.bias, True)]
+    assert_close(layer.state_dict(), stock.state_dict())
+    assert layer.num_batches_tracked._version == version + 2
+    assert_close(*[grad(torch.stack(ys).sin().sum(), x) for ys in (outputs, expected)], rtol=1e-4, atol=1e-4)

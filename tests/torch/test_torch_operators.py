@@ -83,7 +83,13 @@ OPERATORS = sorted(
     name.removeprefix("ferrostat::")
     for name in torch._C._dispatch_get_all_op_names()
     if name.startswith("ferrostat::")
-    and name not in ("ferrostat::set_max_sms", "ferrostat::use_twins", "ferrostat::node_settings")
+    and name
+    not in (
+        "ferrostat::set_max_sms",
+        "ferrostat::use_twins",
+        "ferrostat::node_settings",
+        "ferrostat::node_buffers",
+    )
 )
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ferrostat._abi import BATCHNORM_CUMULATIVE, BATCHNORM_EVAL
 from ferrostat.torch import _norm_formula as formula
-from ferrostat.torch import _twins
+from ferrostat.torch import _ops, _twins
 from ferrostat.torch._ops import ACTIVATION_BITS, MaybeTensor
 
 # A call's mode, slope and eps. The node keeps only one number, so that stands for them.
@@ -16,6 +16,9 @@ _numbers: dict[Settings, float] = {}
 _settings: dict[float, Settings] = {}
 # They are never forgotten, so an eps that changes with every step must not add one each time.
 _MOST_SETTINGS = 1024
+# A subclass would see the borrowed operator.
+_PLAIN = (Tensor, torch.nn.Parameter)
+_lend = torch.ops.ferrostat.node_buffers.default
 
 
 def normalise(
@@ -24,12 +27,15 @@ def normalise(
     bias: MaybeTensor,
     mean: MaybeTensor,
     variance: MaybeTensor,
+    counter: MaybeTensor,
     momentum: float,
     settings: Settings,
 ) -> MaybeTensor:
     """None if the node does not suit. It keeps the input, and makes its gradient from one in a memory format."""
     mode = settings[0]
     if weight is None or type(input) is not Tensor or not input.requires_grad or mode & BATCHNORM_CUMULATIVE:
+        return None
+    if type(weight) not in _PLAIN or not (bias is None or type(bias) in _PLAIN):
         return None
     if torch.version.hip or input.is_meta or not (input.ndim > 3 or input.is_contiguous()):
         return None
@@ -44,9 +50,9 @@ def normalise(
             return None
         number = -float(torch.ops.ferrostat.node_settings(*settings))
         _settings[number], _numbers[settings] = settings, number
-    # It saves the buffers too, though it does not need them unchanged.
-    buffers = (None if mean is None else mean.data, None if variance is None else variance.data)
-    return torch.miopen_batch_norm(input, weight, bias, *buffers, True, momentum, number)[0]
+    if not _lend(mean, variance, counter):
+        return None
+    return torch.miopen_batch_norm(input, weight, bias, None, None, True, momentum, number)[0]
 
 
 def _gradients(input: Tensor, gradient: Tensor, weight: Tensor, *rest: Any) -> tuple[MaybeTensor, ...]:
@@ -59,19 +65,8 @@ def _gradients(input: Tensor, gradient: Tensor, weight: Tensor, *rest: Any) -> t
 
 
 _aten: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-
-
-def register(in_python: Any) -> None:
-    """`in_python` is the autograd function that does the same."""
-
-    def under_a_mode(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """A dispatch mode may record what it sees, so it gets our operator, and not the borrowed one."""
-        input, weight, bias, mean, variance, _, momentum, number = arguments
-        mode, slope, eps = _settings[number]
-        rest = (None, mean, variance, None, None, mode, slope, momentum, eps)
-        return in_python(input, weight, bias, None, rest, (), False), input.new_empty(0), input.new_empty(0)
-
-    _twins.define("miopen_batch_norm_backward", lambda _, *arguments: _gradients(*arguments))
-    if not torch.version.hip:
-        _aten.impl("miopen_batch_norm", under_a_mode, "PythonTLSSnapshot")
-        _aten.impl("miopen_batch_norm_backward", _gradients, "FuncTorchDynamicLayerFrontMode")
+_twins.define("miopen_batch_norm_backward", lambda _, *arguments: _gradients(*arguments))
+if not torch.version.hip:
+    _aten.impl("miopen_batch_norm_backward", _gradients, "FuncTorchDynamicLayerFrontMode")
+# A dispatch mode may record what it sees, so it gets our operator, and not the borrowed one.
+_ops.in_python.impl("node_buffers", lambda *_: 0, "PythonTLSSnapshot")

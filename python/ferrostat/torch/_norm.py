@@ -114,7 +114,6 @@ class _Normalise(Function):
 
 # Function's own `apply` first spends microseconds on torch.func, which never gets here.
 apply: Any = super(Function, _Normalise).apply
-_node.register(apply)
 
 
 def _broadcast(input: Tensor, residual: MaybeTensor, mask: MaybeTensor) -> tuple[MaybeTensor, MaybeTensor]:
@@ -256,15 +255,12 @@ def normalise(
         return _by_formula(input, weight, bias, residual, rest)
     if is_compiling():
         return in_graph(input, weight, bias, residual, rest, ranks)
+    output = None
     if has_grad and residual is None and mask is None and not ranks:
-        output = _node.normalise(input, weight, bias, mean, variance, momentum, (mode, slope, eps))
-        if output is not None:
-            if counter is not None:
-                counter.add_(1)
-            return output
-    if has_grad:
+        output = _node.normalise(input, weight, bias, mean, variance, counter, momentum, (mode, slope, eps))
+    if output is None and has_grad:
         output = apply(input, weight, bias, residual, rest, ranks, False)
-    else:
+    elif output is None:
         output = (_ops.norm if mode & BATCHNORM_EVAL else _ops.norm_update)(
             input, weight, bias, residual, *rest
         )[0]
