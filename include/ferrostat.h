@@ -224,7 +224,8 @@ typedef struct ferrostat_batchnorm_desc {
   const int64_t *strides;
   // The channels' axis. A negative axis counts from the end. There are at most 2^30 channels.
   int32_t axis;
-  // The most multiprocessors to occupy, so that other streams can run beside the call, or 0 for all.
+  // The most multiprocessors to occupy, or 0 for all that are free. The call needs no cap to run beside
+  // other streams. A cap leaves room for work that they start meanwhile.
   int32_t max_sms;
   // The type of the weight, the bias and their gradients, if there are any: `dtype` or FERROSTAT_F32.
   ferrostat_dtype parameter_dtype;

@@ -13,6 +13,7 @@ struct Lanes {
   static constexpr bool IS_RAGGED = At::IS_RAGGED, HAS_TAIL = At::IS_DENSE;
   using Real = RealOf<T>;
   using Value = typename At::Value;
+  using Sums = std::conditional_t<sizeof(Real) == 8, Moments, NarrowMoments<BACKWARD>>;
   using Channel = Coefficients<Real>;
   using Table = CoefficientTable<Real, NORM_THREADS * LANES / 2>;
 
@@ -222,15 +223,18 @@ struct Lanes {
 #pragma unroll
     for (int i = 0; i < COUNTS; i++) scratch.counts[threadIdx.x * COUNTS + i] = counts[i];
     __syncthreads();
-    const auto settled = [](const Moments& m) { return !BACKWARD && sizeof(Real) == 8 ? m.centred() : m; };
+    const auto settled = [](Sums sums) {
+      if constexpr (!BACKWARD && sizeof(Real) == 8) sums = sums.centred();
+      return sums;
+    };
     const auto fetch = [&](u32 channel, u32 entry) {
       const u32 i = At::lane_of(p, share.slice, channel, entry);
       const u32 count = scratch.counts[i * COUNTS / LANES];
-      return settled({double((count & 0xffffff) + (count >> 24 + i % LANES & 1)),
-                      BACKWARD ? 0.0 : scratch.shift[i], scratch.sum[i], scratch.squares[i]});
+      return settled({Real((count & 0xffffff) + (count >> 24 + i % LANES & 1)),
+                      BACKWARD ? 0 : scratch.shift[i], scratch.sum[i], scratch.squares[i]});
     };
     merge_channels(share.channels, At::entries(p), fetch,
-                   [&](u32 channel, const Moments& total) { emit(channel, settled(total)); });
+                   [&](u32 channel, const Sums& total) { emit(channel, settled(total)); });
   }
 
   template <class Fusion, class Place>

@@ -1,15 +1,17 @@
-// Training in one launch, with the data kept on the chip between the sums and the result.
+// Training in one kernel, with the data kept on the chip between the sums and the result.
 //
 // A team of `parts` blocks, one to an SM, takes a slice of channels at a time. Each thread streams its groups
 // of packets through a ring in shared memory, by asynchronous copies. When the sums are done, the last groups
 // are still in the ring and the first are in registers. Those in between are read again, newest first, mostly
 // from L2. As the results go out, the ring fills with the next slice, so reads and writes overlap.
+//
+// If fewer blocks are running than a team has parts, some take further parts of their slice. They keep only
+// the last on the chip, and read the others again. The arithmetic is the same, and so are the results.
 #pragma once
-
-#include <cooperative_groups.h>
 
 #include "batchnorm/exact_apply.cuh"
 #include "batchnorm/exchange.cuh"
+#include "batchnorm/turns.cuh"
 
 template <class T, bool BACKWARD, bool FUSED>
 class Resident {
@@ -17,24 +19,30 @@ class Resident {
   static constexpr Fusions FUSIONS = FUSED ? Fusions::COMMON : Fusions::NONE;
   using State = Lanes<T, At, BACKWARD, FUSIONS>;
   using Value = typename State::Value;
+  using Sums = typename State::Sums;
+  using Scratch = typename State::Scratch;
   static constexpr int ITEMS = GROUP_PACKETS / (BACKWARD ? 2 : 1);
   static constexpr int KEPT = (At::LANES == 4 ? REGISTER_GROUPS_WIDE : REGISTER_GROUPS_NARROW) - FUSED;
 
   const NormParams& p;
   const u32 groups = p.tiling.groups, ring = p.ring_groups;
-  // This thread's first packet of a slice, and the distance between groups.
-  const u32 first, group_step = p.tiling.parts * ITEMS * p.tiling.loaders;
+  // The packets between one group of a share and the next.
+  const u32 group_step = p.tiling.parts * ITEMS * p.tiling.loaders;
   // The oldest group in the ring.
   u32 head = 0;
   uint4 kept[KEPT][GROUP_PACKETS];
   State state;
 
-  // A block's share, and how many of its packets this thread may touch.
-  struct Work : Share {
-    u32 packets;
-    DEVICE Work(const NormParams& p, u32 slice, u32 part)
-        : Share(p, slice, part), packets(At::has_work(p, *this) ? p.tiling.packets : 0) {}
+  // This thread's packets of a share: where the slice starts, the first, and the end of those it may touch.
+  struct Work {
+    u32 origin, first, packets;
   };
+
+  DEVICE Work work_of(const Turn& turn) const {
+    const Share share(p, turn.slice, turn.part);
+    const u32 first = share.part * ITEMS * p.tiling.loaders + threadIdx.x;
+    return {share.origin, first, At::has_work(p, share) ? u32(p.tiling.packets) : 0};
+  }
 
   DEVICE uint4* cell(int packet) const {
     return dynamic_shared + (head * GROUP_PACKETS + packet) * NORM_THREADS + threadIdx.x;
@@ -46,17 +54,15 @@ class Resident {
     At at[ITEMS];
   };
 
-  DEVICE Places places(u32 origin, u32 packets, u32 group) const {
+  DEVICE Places places(const Work& work, u32 group) const {
     Places result;
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) {
-      const u32 packet = first + group * group_step + i * p.tiling.loaders;
-      result.at[i] = At(p, origin, packet, packet < packets);
+      const u32 packet = work.first + group * group_step + i * p.tiling.loaders;
+      result.at[i] = At(p, work.origin, packet, packet < work.packets);
     }
     return result;
   }
-
-  DEVICE Places places(const Work& work, u32 group) const { return places(work.origin, work.packets, group); }
 
   // Starts to copy a group into the head of the ring.
   DEVICE void fetch(const Places& group, bool read_again) const {
@@ -113,9 +119,11 @@ class Resident {
     }
   }
 
-  DEVICE void accumulate(const Places& here, u32 group, typename State::Item (&items)[ITEMS]) {
-    // Nearly all groups are whole, and their packets' arithmetic can then be interleaved.
-    const bool is_whole = here.at[ITEMS - 1].live;
+  DEVICE void accumulate(const Work& work, const Places& here, u32 group,
+                         typename State::Item (&items)[ITEMS]) {
+    // Nearly all groups are whole, and their packets' arithmetic can then be interleaved. A thread without
+    // work goes along, so that its warp does not diverge. Nothing reads its sums.
+    const bool is_whole = here.at[ITEMS - 1].live || work.packets == 0;
     if constexpr (BACKWARD) {
       if (!is_whole) {
 #pragma unroll
@@ -149,15 +157,19 @@ class Resident {
       }
       commit_copies();
       rotate();
-      accumulate(here, group, items);
+      accumulate(work, here, group, items);
       state.template recentre_after<ITEMS>(group, groups);
     }
   }
 
-  // The ring's groups come first, then the others from the newest down.
-  DEVICE u32 applied_at(u32 step) const { return step < ring ? groups - ring + step : groups - 1 - step; }
-
-  DEVICE void apply(const Work& work, const Work& next) {
+  // Writes a share's result, and starts to copy the next share. Unless the share `is_held`, as `sum` left it,
+  // the ring has its first groups.
+  DEVICE void apply(const Work& work, bool is_held, const Work& next) {
+    // Of a held share, the ring's groups come first, then the others from the newest down.
+    const auto applied_at = [&](u32 step) {
+      if (!is_held) return step;
+      return step < ring ? groups - ring + step : groups - 1 - step;
+    };
     // The last `ring` steps of `sum` left their groups in place and went once around, so `head` is right.
 #pragma unroll 1
     for (u32 step = 0; step < groups; step++) {
@@ -166,10 +178,11 @@ class Resident {
       const bool returning = step + ring < groups;
       const u32 group = returning ? applied_at(step + ring) : step + ring - groups;
       const Places here = places(work, applied_at(step));
-      const Places ahead =
-          places(returning ? work.origin : next.origin, returning ? work.packets : next.packets, group);
+      const Work fetched{returning ? work.origin : next.origin, returning ? work.first : next.first,
+                         returning ? work.packets : next.packets};
+      const Places ahead = places(fetched, group);
       take(here, true, items);
-      if (returning && group < KEPT) {
+      if (is_held && returning && group < KEPT) {
         transfer(group, false);
       } else {
         fetch(ahead, !returning && is_dropped(group));
@@ -184,7 +197,7 @@ class Resident {
   }
 
   // Keeps DRAM busy during the exchange.
-  DEVICE void prefetch_next(const Work& next) const {
+  DEVICE void prefetch(const Work& next) const {
 #pragma unroll 1
     for (u32 group = 0; group < p.prefetch_groups; group++) {
       for (const At& at : places(next, group).at) {
@@ -192,6 +205,11 @@ class Resident {
         if (at.live && BACKWARD) prefetch_l2(at.address(p, SECOND));
       }
     }
+  }
+
+  // A block writes its parts of a slice from the newest down. This is what it works on after part `i`.
+  DEVICE Work work_after(const Turns& turns, u32 i) const {
+    return work_of(i == 0 ? turns.current : Turn{turns.slice, turns.parts[i - 1]});
   }
 
   // Spares the channels' parameters a miss after the exchange.
@@ -207,7 +225,7 @@ class Resident {
     }
   }
 
-  // Starts to copy some of a slice's first groups into the ring.
+  // Starts to copy some of a share's first groups into the ring.
   DEVICE void fill(const Work& work, u32 from, u32 to) {
 #pragma unroll 1
     for (u32 group = from; group < to; group++) {
@@ -217,113 +235,158 @@ class Resident {
     }
   }
 
-  // Writes this block's share of a slice and of the team's later ones, from memory.
-  static __device__ __noinline__ void finish_exactly(const NormParams& p, u32 first_slice, u32 part) {
-    for (u32 slice = first_slice; slice < p.tiling.slices; slice += p.teams.value) {
-      const Share share(p, slice, part);
-      const Exchange exchange(p, share);
-      for (u32 c = part; c < share.channels; c += p.tiling.parts) {
-        if (!exchange.is_postponed(c)) continue;
-        const Pair totals = exact_totals<T, BACKWARD>(p, share.first_channel + c, true);
+  // Whether a channel of the slice left the range. The counts are not in use by then.
+  static DEVICE bool& mark(Scratch& scratch, u32 c) { return reinterpret_cast<bool*>(scratch.counts)[c]; }
+
+  // Writes this block's parts of a slice in which a channel left the range, from memory.
+  static __device__ __noinline__ void apply_exactly(const NormParams& p, const Turns& turns,
+                                                    Scratch& scratch) {
+    const Share whole(p, turns.slice, 0);
+    const Exchange<BACKWARD> exchange(p, whole);
+    for (u32 i = 0; i < turns.count; i++) {
+      for (u32 c = turns.parts[i]; c < whole.channels; c += p.tiling.parts) {
+        if (!mark(scratch, c)) continue;
+        const Pair totals = exact_totals<T, BACKWARD>(p, whole.first_channel + c, true);
         if (threadIdx.x == 0) exchange.announce(c, totals);
       }
-      __syncthreads();
-      // The result may overwrite what another block is still summing.
-      for (u32 c = threadIdx.x; c < share.channels; c += NORM_THREADS) exchange.announced(c);
-      __syncthreads();
-      apply_share_exactly<T, At, BACKWARD, ITEMS>(
-          p, share, [&](u32 channel) { return exchange.announced(channel - share.first_channel); });
     }
+    __syncthreads();
+    // The result may overwrite what another block is still summing.
+    for (u32 c = threadIdx.x; c < whole.channels; c += NORM_THREADS) exchange.announced(c);
+    __syncthreads();
+    const auto totals_of = [&](u32 channel) { return exchange.announced(channel - whole.first_channel); };
+    for (u32 i = 0; i < turns.count; i++)
+      apply_share_exactly<T, At, BACKWARD, ITEMS>(p, Share(p, turns.slice, turns.parts[i]), totals_of);
   }
 
-  // From a channel's sums to its coefficients. Returns whether it left the range.
-  DEVICE bool resolve(const Work& work, const Exchange& exchange, u32 c, const Moments& total,
-                      typename State::Table& channels) const {
-    const Inputs in(p, work.first_channel + c);
-    const auto outcome = Outcome<BACKWARD>::template of<float>(p, in, total, total.share());
-    const auto [coefficients, left_range] = coefficients_of<T>(p, in, outcome);
-    channels[c] = coefficients;
-    if (c % p.tiling.parts != work.part) return left_range;
-    if (left_range) {
-      exchange.postpone(c);
+  // Waits for the slice's sums, and works out its coefficients. Returns whether a channel left the range.
+  DEVICE bool resolve(const Share& share, const Turns& turns, Scratch& scratch) const {
+    const Exchange<BACKWARD> exchange(p, share);
+    StoredInputs stored;
+    if (threadIdx.x < share.channels) stored = {p, share.first_channel + threadIdx.x};
+    // A total waits in its channel's entry, so that only as many warps as the channels fill use float64.
+    const auto park = [&](u32 c, const Sums& total) {
+      scratch.channels[c] = {total.shift, total.sum, total.squares};
+    };
+    if (p.relays) {
+#pragma unroll 1
+      for (u32 i = 0; i < turns.count; i++) exchange.relay(turns.parts[i]);
+#pragma unroll 1
+      for (u32 c = threadIdx.x; c < share.channels; c += NORM_THREADS) park(c, exchange.relayed(c));
     } else {
-      if (MAY_LEAVE_RANGE<T>) exchange.announce(c, outcome.totals());
-      outcome.conclude(p, work.first_channel + c, in);
+      exchange.collect(park);
+      __syncthreads();
     }
-    return left_range;
+    bool any_left_range = false;
+#pragma unroll 1
+    for (u32 c = threadIdx.x; c < share.channels; c += NORM_THREADS) {
+      const u32 channel = share.first_channel + c;
+      if (c != threadIdx.x) stored = {p, channel};
+      const Inputs in(p, stored);
+      auto& entry = scratch.channels[c];
+      const Moments total{double(p.positions), entry.mean, entry.scale, entry.shift};
+      const auto outcome = Outcome<BACKWARD>::template of<float>(p, in, total, p.position_share);
+      const auto [coefficients, left_range] = coefficients_of<T>(p, in, outcome);
+      entry = coefficients;
+      if (MAY_LEAVE_RANGE<T>) mark(scratch, c) = left_range;
+      any_left_range |= left_range;
+      if (left_range || !turns.has_last) continue;
+      if (MAY_LEAVE_RANGE<T>) exchange.announce(c, outcome.totals());
+      outcome.conclude(p, channel, in);
+    }
+    return any_in_block<T>(any_left_range);
   }
 
   // Far enough to cover DRAM's latency.
   static constexpr u32 EXTRAS_AHEAD = 2;
 
  public:
-  DEVICE explicit Resident(const NormParams& p)
-      : p(p), first(blockIdx.x / p.teams * ITEMS * p.tiling.loaders + threadIdx.x) {}
+  DEVICE explicit Resident(const NormParams& p) : p(p) {}
 
   DEVICE void run() {
-    __shared__ typename State::Scratch scratch;
-    follow_previous_launch();
-    const auto grid = cooperative_groups::this_grid();
-    const u32 parts = p.tiling.parts, teams = p.teams.value;
-    const bool exchanges = parts > 1;
-    Work work(p, blockIdx.x % p.teams, blockIdx.x / p.teams);
-    cooperative_groups::grid_group::arrival_token cleared;
+    __shared__ Scratch scratch;
+    __shared__ Turns turns;
+    const bool is_leader = threadIdx.x == 0;
+    const Turn first = Turns::first_turn(p);
+    Work work = work_of(first);
+    // `prepare` has waited for the input already. The signature must not queue behind a full ring.
+    if (!p.sheets) follow_previous_launch();
     fill(work, 0, 1);
-    if (exchanges) {
-      Exchange::clear(p, work);
-      cleared = grid.barrier_arrive();
-    }
+    if (p.sheets) follow_previous_launch();
+    const u32 signatures = is_leader ? Turns::sign_in(p) : 0;
     fill(work, 1, ring);
     advance_counter(p);
-    // The first slice with a channel that left the range.
-    constexpr u32 NO_SLICE = ~0u;
-    u32 first_exact = NO_SLICE;
+    if (is_leader) turns.begin(p, signatures);
+    // A block that comes late drops what it has fetched.
+    bool is_fetched = !__syncthreads_or(signatures);
+    if (!is_fetched) await_copies<0>();
 
 #pragma unroll 1
-    while (work.channels) {
-      const Work next(p, work.slice + teams, work.part);
-      prefetch_parameters(work);
-      state.begin_sums(p, work, scratch);
-
-      sum(work);
-      if (next.channels) prefetch_next(next);
-
-      // A block that is alone fills its slots before it reads them, so they need not start out blank.
-      const Exchange exchange(p, work);
-      state.merge_block(p, work, scratch, [&](u32 c, const Moments& sums) { exchange.offer(c, sums); });
-      // The wait passes while the offers travel.
-      if (exchanges && work.slice < teams) {
-        grid.barrier_wait(std::move(cleared));
-      } else {
-        __syncthreads();
+    while (turns.current.slice < p.tiling.slices) {
+      if (__builtin_expect(!is_fetched, 0)) {
+        work = work_of(turns.current);
+        fill(work, 0, ring);
       }
-      bool left_range = false;
-      exchange.collect([&](u32 c, const Moments& total) {
-        left_range |= resolve(work, exchange, c, total, scratch.channels);
-      });
-      if (any_in_block<T>(left_range)) first_exact = lesser(first_exact, work.slice);
-      state.adopt(p, work, scratch.channels);
+      prefetch_parameters(turns.share(p));
+      state.begin_sums(p, turns.share(p), scratch);
+      sum(work);
+
+      const Share share = turns.share(p);
+      const u32 roll = is_leader ? turns.glance(p) : 0;
+      const Turn in_step{share.slice + p.teams.value, share.part};
+      if (in_step.slice < p.tiling.slices) prefetch(work_of(in_step));
+      const Exchange<BACKWARD> exchange(p, share);
+      state.merge_block(p, share, scratch,
+                        [&](u32 c, const Sums& sums) { exchange.offer(c, share.part, sums); });
+      if (is_leader) turns.advance(p, roll);
       __syncthreads();
-      // A branch would slow the usual case. Without packets, `apply` only fetches the next slice.
-      const bool writes = first_exact == NO_SLICE;
-      work.packets = writes ? work.packets : 0;
-      apply(work, next);
-      if (writes) state.apply_tail(p, work);
-      work = next;
+      is_fetched = false;
+      if (turns.current.slice == share.slice) continue;
+
+      u32 i = turns.count - 1;
+      Work next = work_after(turns, i);
+      if (__builtin_expect(resolve(share, turns, scratch), 0)) {
+        apply_exactly(p, turns, scratch);
+        // Tells the compiler that the call need not save them.
+        memset(kept, 0, sizeof kept);
+        __syncthreads();
+        continue;
+      }
+      state.adopt(p, share, scratch.channels);
+      __syncthreads();
+#pragma unroll 1
+      for (bool is_held = true;; is_held = false) {
+        apply(work, is_held, next);
+        work = next;
+        if (i == 0) break;
+        next = work_after(turns, --i);
+      }
+      if (p.tiling.tail && turns.has_first) state.apply_tail(p, Share(p, turns.slice, 0));
+      is_fetched = true;
     }
-    if (first_exact != NO_SLICE) finish_exactly(p, first_exact, work.part);
   }
 };
+
+// The launch before the resident kernel, where blocks share slices.
+template <bool BACKWARD>
+DEVICE void prepare(const NormParams& p) {
+  follow_previous_launch();
+  Turns::clear(p);
+  Exchange<BACKWARD>::clear(p);
+}
 
 #define RESIDENT_KERNEL(module, name, ...)                                                             \
   extern "C" __global__ void __launch_bounds__(NORM_THREADS, 1) module##_##name(PARAMS NormParams p) { \
     Resident<__VA_ARGS__>(p).run();                                                                    \
   }
 
-#define RESIDENT_KERNELS(module, backward)                           \
-  RESIDENT_KERNEL(module, f16, __half, backward, false)              \
-  RESIDENT_KERNEL(module, f16_fused, __half, backward, true)         \
-  RESIDENT_KERNEL(module, bf16, __nv_bfloat16, backward, false)      \
-  RESIDENT_KERNEL(module, bf16_fused, __nv_bfloat16, backward, true) \
-  RESIDENT_KERNEL(module, f32, float, backward, false)               \
+#define RESIDENT_KERNELS(module, backward)                                                           \
+  extern "C" __global__ void __launch_bounds__(NORM_THREADS) module##_prepare(PARAMS NormParams p) { \
+    prepare<backward>(p);                                                                            \
+  }                                                                                                  \
+  RESIDENT_KERNEL(module, f16, __half, backward, false)                                              \
+  RESIDENT_KERNEL(module, f16_fused, __half, backward, true)                                         \
+  RESIDENT_KERNEL(module, bf16, __nv_bfloat16, backward, false)                                      \
+  RESIDENT_KERNEL(module, bf16_fused, __nv_bfloat16, backward, true)                                 \
+  RESIDENT_KERNEL(module, f32, float, backward, false)                                               \
   RESIDENT_KERNEL(module, f32_fused, float, backward, true)

@@ -54,7 +54,8 @@ pub struct ferrostat_batchnorm_desc {
     pub strides: *const i64,
     /// The channels' axis. A negative axis counts from the end. There are at most 2^30 channels.
     pub axis: i32,
-    /// The most multiprocessors to occupy, so that other streams can run beside the call, or 0 for all.
+    /// The most multiprocessors to occupy, or 0 for all that are free. The call needs no cap to run beside
+    /// other streams. A cap leaves room for work that they start meanwhile.
     pub max_sms: i32,
     /// The type of the weight, the bias and their gradients, if there are any: `dtype` or FERROSTAT_F32.
     pub parameter_dtype: ferrostat_dtype,

@@ -105,8 +105,8 @@ modules! {
         "forward_f32" "forward_f32_fused" "forward_f32_short" "backward_f32" "backward_f32_fused" "backward_f32_short"
         "forward_f64" "forward_f64_fused" "forward_f64_short" "backward_f64" "backward_f64_fused" "backward_f64_short"
     ];
-    BATCHNORM_FORWARD = "batchnorm_forward" ["f16" "f16_fused" "bf16" "bf16_fused" "f32" "f32_fused"];
-    BATCHNORM_BACKWARD = "batchnorm_backward" ["f16" "f16_fused" "bf16" "bf16_fused" "f32" "f32_fused"];
+    BATCHNORM_FORWARD = "batchnorm_forward" ["prepare" "f16" "f16_fused" "bf16" "bf16_fused" "f32" "f32_fused"];
+    BATCHNORM_BACKWARD = "batchnorm_backward" ["prepare" "f16" "f16_fused" "bf16" "bf16_fused" "f32" "f32_fused"];
     BATCHNORM_REDUCE = "batchnorm_reduce" [
 
         "forward_f16" "backward_f16"

@@ -334,8 +334,12 @@ fn batchnorm_pieces(launch: &Launch, max_sms: u32) -> Vec<Piece> {
             pieces.push((p.slots, channels * slots * u64::from(SLOT_BYTES)));
             return pieces;
         }
-        "batchnorm_forward" => (GROUP_PACKETS, parts + u64::from(SHARED_SLOTS)),
-        "batchnorm_backward" => (GROUP_PACKETS / 2, parts + u64::from(SHARED_SLOTS)),
+        module @ ("batchnorm_forward" | "batchnorm_backward") => {
+            assert!(tiling.parts <= MOST_TEAM_BLOCKS && (parts > 1) == (p.sheets != 0));
+            let bytes = (parts + u64::from(SHARED_SLOTS)) * u64::from(EXCHANGE_SLOT_BYTES);
+            pieces.extend([(p.slots, channels * bytes), (p.sheets, u64::from(p.teams.value) * bytes)]);
+            (if module == "batchnorm_forward" { GROUP_PACKETS } else { GROUP_PACKETS / 2 }, 0)
+        }
         "batchnorm_reduce" => (PASS_PACKETS, if parts * folds > 1 { parts * folds } else { 0 }),
         "batchnorm_ragged" => {
             (PASS_PACKETS, if parts > 1 && name(launch).contains("reduce") { parts } else { 0 })

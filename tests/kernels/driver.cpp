@@ -163,5 +163,6 @@ int emulation_add_card(int capability, int sms, int shared_bytes, int l2_bytes) 
 
 CUcontext emulation_stream(int device) { return handle_of(device); }
 void emulation_seed(u64 seed) { random_state = seed; }
+void emulation_fix_room(u32 blocks) { fixed_room = blocks; }
 void emulation_observe(void (*function)(const char*)) { observer = function; }
 }

@@ -109,6 +109,8 @@ struct Running {
 inline Launch launch;
 inline Running running;
 inline u64 random_state;
+// So many blocks or clusters are resident at a time, unless it is 0.
+inline u32 fixed_room;
 
 inline u32 random_bits() {
   random_state = random_state * 6364136223846793005 + 1442695040888963407;

@@ -138,7 +138,9 @@ void start_copy(void* to, u64 from) {
   if ((uintptr_t(to) | from) % 16) fail("a misaligned copy", CALLER);
   if (!is_in_shared_memory(*running.block, uintptr_t(to), 16))
     fail("a copy to outside shared memory", CALLER);
-  check_global(from, 16, false, CALLER);
+  // A block that comes late may copy what its own launch has overwritten, before it learns to drop that.
+  const Buffer* const buffer = buffer_of(from, 16);
+  if (!buffer || buffer->written_in != launch.number) check_global(from, 16, false, CALLER);
   fill_with_garbage(uintptr_t(to), 16);
   running.thread->copies.push_back({to, from, running.thread->batches});
 }

@@ -15,7 +15,7 @@ _max_sms: int | None = None
 
 
 def set_max_sms(count: int | None) -> None:
-    """Caps the multiprocessors that batchnorm occupies, so that a collective can run beside it.
+    """Caps the multiprocessors that batchnorm occupies, to leave some for a collective that starts meanwhile.
 
     The cap holds for every thread of the process. None lifts it.
     """

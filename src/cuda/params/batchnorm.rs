@@ -30,6 +30,10 @@ pub const RELAYOUT_TILE: u32 = 4096;
 pub const SLOT_BYTES: u32 = 32;
 /// The resident kernel's slots for each channel besides the blocks': for the sum of those, and for its totals.
 pub const SHARED_SLOTS: u32 = 2;
+/// Its slots hold float32.
+pub const EXCHANGE_SLOT_BYTES: u32 = 16;
+/// The most blocks that share one of its slices.
+pub const MOST_TEAM_BLOCKS: u32 = 256;
 
 pub const ACTIVATION_RELU: u32 = 1;
 pub const ACTIVATION_RELU6: u32 = 2;
@@ -234,6 +238,12 @@ pub struct NormParams {
     pub tiling: Tiling,
     /// The resident kernel works on so many slices at a time.
     pub teams: SmallDivisor,
+    /// Where the blocks of its teams sign for their parts: `parts + SHARED_SLOTS` slots for each team.
+    pub sheets: u64,
+    /// One over `positions`, for the resident kernel.
+    pub position_share: f64,
+    /// Whether its exchange takes two hops.
+    pub relays: u64,
     /// Partial sums: `parts` slots for each channel, and in the resident kernel `SHARED_SLOTS` more.
     pub slots: u64,
     /// Two arrays of float64, from the pass that sums to the one that writes: the statistics, or the

@@ -1,4 +1,4 @@
-//! One launch, in which teams of blocks keep slices on the chip between the sums and the result.
+//! Teams of blocks that keep slices on the chip between the sums and the result.
 
 use super::parameters::{has_extras, is_backward};
 use super::tiling::{Dense, MAX_STEPS};
@@ -6,10 +6,12 @@ use super::{Planner, SumSpace, plan_with};
 use crate::cuda::kernels;
 use crate::cuda::params::batchnorm::*;
 use crate::cuda::plan::strategy::{Context, Strategy};
-use crate::cuda::plan::{Arena, Gpu, Schedule};
+use crate::cuda::plan::{Arena, Gpu};
 use crate::problem::{Activation, BatchNorm, DType, Stage};
 
 const GROUP_BYTES: u32 = GROUP_PACKETS * NORM_THREADS * 16;
+/// Few blocks clear the slots, since the resident kernel cannot start on their SMs meanwhile.
+const SLOTS_CLEARED_BY_BLOCK: u64 = 8 * NORM_THREADS as u64;
 
 pub const STRATEGY: Strategy<BatchNorm> = Strategy {
     name: "resident",
@@ -38,7 +40,8 @@ fn serves(problem: &BatchNorm, gpu: &Gpu) -> bool {
     let takes_extras =
         matches!(problem.activation, Activation::None | Activation::Relu | Activation::LeakyRelu(_));
     let has_fusion = takes_extras || !has_extras(problem);
-    is_whole_call && writes && has_fusion && gpu.cooperative && problem.dtype != DType::F64
+    let has_room = gpu.shared_bytes >= 2 * GROUP_BYTES;
+    is_whole_call && writes && has_fusion && has_room && problem.dtype != DType::F64
 }
 
 impl Planner<'_> {
@@ -49,8 +52,8 @@ impl Planner<'_> {
         let most_parts =
             space.slots_per_channel.checked_sub(SHARED_SLOTS.into()).filter(|&parts| parts > 0)?;
         let lanes = 16 / problem.dtype.size() as u32;
-        // Three floats for each lane, a count for each thread, and a little for the warps' totals.
-        let scratch_bytes = NORM_THREADS * (12 * lanes + 4) + 1280;
+        // Three floats for each lane, a count for each thread, and a little for the warps' totals and the parts.
+        let scratch_bytes = NORM_THREADS * (12 * lanes + 4) + 1536;
         let ring = (gpu.shared_bytes - scratch_bytes) / GROUP_BYTES;
         let extra_tensors =
             u32::from(problem.residual.is_present()) + u32::from(problem.grad_residual.is_present());
@@ -58,7 +61,7 @@ impl Planner<'_> {
         let register_groups = if lanes == 4 { REGISTER_GROUPS_WIDE } else { REGISTER_GROUPS_NARROW };
         let chip = Chip {
             sms: self.capped(gpu.sms.into()),
-            most_parts,
+            most_parts: most_parts.min(MOST_TEAM_BLOCKS.into()),
             items: GROUP_PACKETS / if backward { 2 } else { 1 },
             held_groups: ring + register_groups - u32::from(fused),
             streams: 1 + extra_tensors,
@@ -66,19 +69,31 @@ impl Planner<'_> {
         let (tiling, teams) = chip.best_cut(gpu, &dense)?;
         self.p.tiling = tiling;
         self.p.teams = teams.into();
+        self.p.relays = relays(&tiling).into();
+        self.p.position_share = 1.0 / problem.positions() as f64;
         self.p.slots = space.slots;
         self.p.ring_groups = ring.min(tiling.groups);
         // A lone team's backward pass needs all of L2 for what it reads again.
         self.p.prefetch_groups = if backward && teams == 1 { 0 } else { tiling.groups.min(2) };
         let module = if backward { &kernels::BATCHNORM_BACKWARD } else { &kernels::BATCHNORM_FORWARD };
         let kernel = module.variant(&[self.type_name(), if fused { "_fused" } else { "" }]);
-        let launch = self.push(kernel, teams * u64::from(tiling.parts));
-        launch.shared_bytes = ring.min(tiling.groups) * GROUP_BYTES;
+        let blocks = teams * u64::from(tiling.parts);
         if tiling.parts > 1 {
-            launch.schedule = Schedule::Cooperative;
+            // The slots have room for sums in float64, so the teams' sheets fit behind these.
+            let slots = problem.statistics() * u64::from(tiling.parts + SHARED_SLOTS);
+            self.p.sheets = space.slots + slots * u64::from(EXCHANGE_SLOT_BYTES);
+            let advances = self.p.advances;
+            self.push(module.variant(&["prepare"]), slots.div_ceil(SLOTS_CLEARED_BY_BLOCK).min(blocks));
+            self.p.advances = advances;
         }
+        self.push(kernel, blocks).shared_bytes = self.p.ring_groups * GROUP_BYTES;
         Some(())
     }
+}
+
+/// Whether a block would take longer to read all of its team's sums than a second hop takes.
+fn relays(tiling: &Tiling) -> bool {
+    tiling.parts > 1 && tiling.parts * tiling.slice_channels.value > 2 * NORM_THREADS
 }
 
 /// What the resident kernel has to work with.
@@ -162,8 +177,8 @@ impl Chip {
         let waste = if tiling.slices == 1 { 1.0 } else { 1.0 + narrow + ragged / row_bytes };
         let hops = match tiling.parts {
             1 => 0.0,
-            parts if parts * tiling.slice_channels.value <= 2 * NORM_THREADS => 1.0,
-            _ => 2.0,
+            _ if relays(tiling) => 2.0,
+            _ => 1.0,
         };
         let turns = f64::from((tiling.slice_channels.value - 1) / NORM_THREADS);
         let round = |teams: u64| {

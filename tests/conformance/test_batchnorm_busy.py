@@ -1,0 +1,84 @@
+"""Batchnorm with fewer multiprocessors to be had than the card reports: it ends, and gives the same bits."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pytest
+
+from . import emulated
+from .batchnorm import BatchNorm
+from .job import Job, same_bits
+from .test_batchnorm_range import case_of
+
+# Blocks share each one's slices: a single slice with a short last packet, a relay of many channels' sums, many
+# slices, and an extreme channel among them.
+CASES = [
+    BatchNorm((17_001, 5), dtype="bf16", activation="gelu"),
+    BatchNorm((17_000, 40), dtype="f16", relu=True, residual="dense", in_place="input"),
+    BatchNorm((2, 5, 40_000)),
+    case_of((1, 5, 70_000), "f32", (1.0, 1.0, 1e30, 1.0), in_place="input"),
+]
+
+HOLD = """
+extern "C" __global__ void hold(volatile int* flags) {
+  atomicAdd((int*)flags, 1);
+  for (const long long start = clock64(); !flags[1] && clock64() - start < 20'000'000'000;) continue;
+}
+"""
+
+
+def same_outputs(job: Job, first: dict[str, np.ndarray]) -> None:
+    for name, again in job.collect().items():
+        same_bits(f"{job.case}: {name}", again, first[name])
+
+
+@pytest.mark.emulation
+@pytest.mark.parametrize("card", ["H100:24", "T4"])
+@pytest.mark.parametrize("case", CASES)
+def test_any_number_of_resident_blocks(card: str, case: BatchNorm) -> None:
+    backend, fix_room = emulated.Emulated(card), emulated.driver().emulation_fix_room
+    try:
+        fix_room(24)
+        first = case.run(backend)
+        for blocks in (1, 3, 17):
+            fix_room(blocks)
+            job = Job(backend, case)
+            job.launch()
+            same_outputs(job, first)
+    finally:
+        fix_room(0)
+
+
+@contextlib.contextmanager
+def holding_all_but(spared: int, backend: Any) -> Iterator[None]:
+    """Another stream's kernel takes all shared memory of the other multiprocessors, until the body has ended."""
+    import cupy
+
+    traits, side, flags = cupy.cuda.Device().attributes, backend.fork(), cupy.zeros(2, "i4")
+    blocks, shared = traits["MultiProcessorCount"] - spared, traits["MaxSharedMemoryPerBlockOptin"]
+    hold = cupy.RawKernel(HOLD, "hold")
+    hold.max_dynamic_shared_size_bytes = shared
+    cupy.cuda.Device().synchronize()
+    hold((blocks,), (1,), (flags,), shared_mem=shared, stream=side.queue)
+    try:
+        while backend.read(flags.data.ptr, 1, np.int32)[0] < blocks and not side.queue.done:
+            continue
+        yield
+        assert not side.queue.done, "the call waited for the other stream"
+    finally:
+        backend.write(flags.data.ptr + 4, np.ones(1, np.int32))
+        side.synchronize()
+
+
+@pytest.mark.parametrize("spared", [1, 5])
+@pytest.mark.parametrize("case", [*CASES, BatchNorm((60_000, 256), periodic=True)])
+def test_another_stream_holds_most_of_the_card(gpu_backend: Any, case: BatchNorm, spared: int) -> None:
+    if emulated.CHOSEN:
+        pytest.skip("the emulation has no streams")
+    first, job = case.run(gpu_backend), Job(gpu_backend, case)
+    with holding_all_but(spared, gpu_backend):
+        job.launch()
+        gpu_backend.synchronize()
+    same_outputs(job, first)
