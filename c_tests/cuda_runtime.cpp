@@ -136,6 +136,35 @@ void test_graph(Job& job) {
   CHECK_CUDA(cudaGraphDestroy(graph));
 }
 
+// What a graph allocates is unknown to the driver during the capture, as host memory is.
+void test_a_graphs_own_memory(Job& job) {
+  ferrostat_median_desc desc;
+  DESCRIBE(desc, FERROSTAT_MEMORY_CUDA, kWide);
+  size_t bytes;
+  CHECK_OK(ferrostat_median_workspace(&desc, &bytes));
+  void* workspace;
+  float on_host;
+  auto median = [&](float* value) {
+    return ferrostat_median(&desc, job.device->input, value, nullptr, workspace, bytes, job.stream);
+  };
+  cudaGraph_t graph;
+  cudaGraphExec_t replay;
+  CHECK_CUDA(cudaStreamBeginCapture(job.stream, cudaStreamCaptureModeGlobal));
+  job.enqueue(job.stream);
+  CHECK_CUDA(cudaMemsetAsync(&job.device->median, 0xa5, sizeof(float), job.stream));
+  CHECK_CUDA(cudaMallocAsync(&workspace, bytes, job.stream));
+  CHECK_REFUSED(median(&on_host), INVALID_ARGUMENT, "is not CUDA memory");
+  CHECK_OK(median(&job.device->median));
+  CHECK_CUDA(cudaFreeAsync(workspace, job.stream));
+  CHECK_CUDA(cudaStreamEndCapture(job.stream, &graph));
+  CHECK_CUDA(cudaGraphInstantiateWithFlags(&replay, graph, 0));
+  job.load(6);
+  CHECK_CUDA(cudaGraphLaunch(replay, job.stream));
+  job.verify();
+  CHECK_CUDA(cudaGraphExecDestroy(replay));
+  CHECK_CUDA(cudaGraphDestroy(graph));
+}
+
 void test_two_streams(Job& first, Job& second) {
   first.load(3);
   second.load(4);
@@ -170,6 +199,7 @@ int main() {
   }
   Job first, second;
   test_graph(first);
+  test_a_graphs_own_memory(first);
   first.test_bad_input();
   CHECK_OK(ferrostat_preload(second.stream));
   test_two_streams(first, second);

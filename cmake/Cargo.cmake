@@ -12,7 +12,7 @@ function(ferrostat_setting result name default)
   endif()
 endfunction()
 
-find_program(FERROSTAT_CARGO cargo HINTS "$ENV{CARGO_HOME}/bin" "$ENV{HOME}/.cargo/bin")
+find_program(FERROSTAT_CARGO cargo PATHS "$ENV{CARGO_HOME}/bin" "$ENV{HOME}/.cargo/bin")
 if(NOT FERROSTAT_CARGO)
   message(FATAL_ERROR "ferrostat is built with cargo, which is not on PATH. Install Rust, or use a built wheel.")
 endif()

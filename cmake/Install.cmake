@@ -9,7 +9,7 @@ install(PROGRAMS "${library}" DESTINATION "${CMAKE_INSTALL_LIBDIR}")
 install(DIRECTORY include/ DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 if(kernel_dir)
   install(DIRECTORY "${kernel_dir}/" DESTINATION "${installed_kernel_dir}" FILES_MATCHING PATTERN "*.fatbin"
-          PATTERN params EXCLUDE)
+          PATTERN images EXCLUDE PATTERN params EXCLUDE)
 endif()
 
 if(SKBUILD AND PROJECT_IS_TOP_LEVEL)

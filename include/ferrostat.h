@@ -17,10 +17,12 @@
 // on the descriptor alone and needs no driver. Calls that may run at the same time need one each.
 //
 // CUDA. A call enqueues work on `stream` and returns. Kernels load on first use, or in ferrostat_preload;
-// apart from that a call neither allocates nor synchronises. Every call can be captured in a graph. The
-// context is the stream's. For a default stream it is the current one, or the input's if the thread has
-// none. The current context is left as it was. With FERROSTAT_MEMORY_HOST the stream is ignored and the
-// results are ready on return.
+// apart from that a call neither allocates nor synchronises. Every call can be captured in a graph; with a
+// driver before 545 (CUDA 12.3), call ferrostat_preload first. A pointer that CUDA does not know is refused. In
+// a capture it may be the graph's own allocation, and is refused only if the CPU can read it. The context is
+// the stream's. For a default stream it is the current one, or the input's if the thread has none. The current
+// context is left as it was. With FERROSTAT_MEMORY_HOST the stream is ignored and the results are ready on
+// return.
 //
 // Errors. Every check comes before the first write. After FERROSTAT_ERROR_CUDA, _OUT_OF_MEMORY or _INTERNAL
 // the outputs and running buffers may be partly written. Any thread may call at any time.
@@ -381,7 +383,7 @@ typedef void (*ferrostat_launch_visitor)(const struct ferrostat_launch *launch, 
 
 #define FERROSTAT_MEMORY_HOST 1
 
-// Device, managed or pinned memory that the stream's GPU can reach.
+// Memory of the stream's GPU, or managed or pinned memory. Another GPU's is refused, even with peer access.
 #define FERROSTAT_MEMORY_CUDA 2
 
 #define FERROSTAT_F16 1

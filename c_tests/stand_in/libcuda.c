@@ -5,7 +5,7 @@
 
 #include "stand_in.h"
 
-enum { INVALID_VALUE = 1, INVALID_IMAGE = 200, INVALID_CONTEXT = 201, LAUNCH_FAILED = 719 };
+enum { INVALID_VALUE = 1, INVALID_IMAGE = 200, INVALID_CONTEXT = 201, LAUNCH_FAILED = 719, IN_CAPTURE = 900 };
 
 StandIn stand_in = {.version = 13000};
 
@@ -37,7 +37,7 @@ ENTRY(cuCtxGetDevice, (int* device), if (!CURRENT) return INVALID_CONTEXT; *devi
 ENTRY(cuCtxSynchronize, (void), (void)0)
 ENTRY(cuMemAlloc_v2, (void** memory, size_t bytes), *memory = MEMORY(DEVICE_0 + (CURRENT == CONTEXT(1)), 0))
 ENTRY(cuStreamGetCtx, (void* stream, void** context), *context = CONTEXT(stream == STREAM(1)))
-ENTRY(cuStreamIsCapturing, (void* stream, int* status), *status = 0)
+ENTRY(cuStreamIsCapturing, (void* stream, int* status), *status = stand_in.is_capturing)
 ENTRY(cuLibraryGetKernel, (const void** kernel, void* library, const char* name), *kernel = name)
 ENTRY(cuKernelGetFunction, (void** function, void* kernel), *function = kernel)
 ENTRY(cuKernelSetAttribute, (int attribute, int value, void* kernel, int device), (void)0)
@@ -50,9 +50,19 @@ ENTRY(cuGetErrorName, (int code, const char** name),
   *name = code == LAUNCH_FAILED ? "CUDA_ERROR_LAUNCH_FAILED" : NULL;
   if (!*name) return INVALID_VALUE)
 
-ENTRY(cuLibraryLoadData, (const void** library, const uint32_t* fatbin),
-  if (fatbin[0] != 0xba55ed50) return INVALID_IMAGE;
-  *library = fatbin;
+ENTRY(cuThreadExchangeStreamCaptureMode, (int* mode),
+  const int previous = stand_in.capture_mode;
+  stand_in.capture_mode = *mode;
+  *mode = previous)
+
+// An image is an ELF file, or PTX.
+ENTRY(cuLibraryLoadData, (const void** library, const char* image),
+  if (memcmp(image, "\177ELF", 4) != 0 && !strstr(image, ".version")) return INVALID_IMAGE;
+  if (stand_in.is_capturing && stand_in.capture_mode == 0) return IN_CAPTURE;
+  void (*meanwhile)(void) = stand_in.while_loading;
+  stand_in.while_loading = NULL;
+  if (meanwhile) meanwhile();
+  *library = &stand_in;
   stand_in.modules_loaded++)
 
 // An H100's multiprocessors, L2 size, compute capability, cooperative launch and shared memory.
@@ -87,7 +97,7 @@ typedef struct {
   unsigned attribute_count;
 } LaunchConfig;
 
-// Attribute 2 asks for a cooperative launch, and 4 for clusters.
+// Attribute 2 asks for a cooperative launch, 4 for clusters, and 6 for an early start.
 ENTRY(cuLaunchKernelEx, (const LaunchConfig* config, const char* kernel, void** parameters, void** extra),
   if (!CURRENT) return INVALID_CONTEXT;
   for (unsigned i = 0; i < config->attribute_count; i++) {
@@ -99,6 +109,7 @@ ENTRY(cuLaunchKernelEx, (const LaunchConfig* config, const char* kernel, void** 
       return stand_in.cooperative_result;
     }
   }
+  for (unsigned i = 0; i < config->attribute_count; i++) stand_in.early_launches += config->attributes[i].id == 6;
   const Launch launch = {kernel, config->grid[0], config->block[0], config->stream, CURRENT};
   stand_in.launches[stand_in.launch_count++ % 256] = launch)
 // clang-format on

@@ -1,6 +1,7 @@
 // What the library does when the driver is missing, old or failing: `scenarios NAME`.
 
 #include <dlfcn.h>
+#include <pthread.h>
 
 #include "../check.h"
 #include "stand_in.h"
@@ -69,16 +70,64 @@ static void no_gpu(void) {
   check_unusable("no usable GPU");
 }
 
-// No image for this GPU, and PTX that is too new for the driver.
 static void no_kernel(void) {
-  for (int i = 0; i < 2; i++) {
-    fail("cuLibraryLoadData", i ? 222 : 209);
-    CHECK_REFUSED(call(), NO_KERNEL, "FERROSTAT_CUDA_ARCHS=90");
-    CHECK(driver->launch_count == 0);
-  }
+  fail("cuLibraryLoadData", 209);
+  CHECK_REFUSED(call(), NO_KERNEL, "FERROSTAT_CUDA_ARCHS=90");
   need_kernels();
+  fail("cuLibraryLoadData", 222);
+  CHECK_REFUSED(call(), NO_KERNEL, "the PTX is too new for the driver");
+  fail("cuLibraryLoadData", 223);
+  CHECK_REFUSED(call(), NO_KERNEL, "CUDA_DISABLE_PTX_JIT");
+  CHECK(driver->launch_count == 0);
   check_recovery();
 }
+
+static void* take_a_median(void* status) {
+  ferrostat_median_desc median;
+  DESCRIBE(median, FERROSTAT_MEMORY_CUDA, shape);
+  *(ferrostat_status*)status = ferrostat_median(&median, MEMORY(DEVICE_0, 0), MEMORY(DEVICE_0, 1), NULL,
+                                                MEMORY(DEVICE_0, 2), workspace_bytes, STREAM(0));
+  return NULL;
+}
+
+static void await_another_threads_median(void) {
+  pthread_t thread;
+  ferrostat_status status = -1;
+  CHECK(pthread_create(&thread, NULL, take_a_median, &status) == 0 && pthread_join(thread, NULL) == 0);
+  CHECK(status == FERROSTAT_OK && driver->modules_loaded > 0);
+}
+
+// As while the driver compiles PTX. Under one lock for all modules this would never end.
+static void slow_loading(void) {
+  need_kernels();
+  driver->while_loading = await_another_threads_median;
+  CHECK_OK(call());
+  CHECK(driver->while_loading == NULL);
+}
+
+// Nothing is behind HOST's addresses, as behind those of a graph's own allocations.
+static void capture(void) {
+  need_kernels();
+  driver->is_capturing = 1;
+  CHECK_OK(forward_in(HOST, STREAM(0)));
+  CHECK(driver->modules_loaded > 0 && driver->capture_mode == 0);
+  static float on_host[256];
+  desc.weight = on_host;
+  desc.parameter_dtype = FERROSTAT_F32;
+  CHECK_REFUSED(call(), INVALID_ARGUMENT, "is not CUDA memory");
+}
+
+static int count_early_launches(int version) {
+  need_kernels();
+  driver->version = version;
+  CHECK_OK(ferrostat_batchnorm_statistics(&desc, MEMORY(DEVICE_0, 0), MEMORY(DEVICE_0, 1),
+                                          MEMORY(DEVICE_0, 2), workspace_bytes, STREAM(0)));
+  return driver->early_launches;
+}
+
+// Before CUDA 12.3 a graph has no edge for one.
+static void early_launches(void) { CHECK(count_early_launches(12030) > 0); }
+static void no_early_launches(void) { CHECK(count_early_launches(12020) == 0); }
 
 // In the order of a first call, so that each is still needed when its turn comes.
 static void failing_calls(void) {
@@ -241,6 +290,10 @@ int main(int argc, char** argv) {
   SCENARIO(old_driver);
   SCENARIO(no_gpu);
   SCENARIO(no_kernel);
+  SCENARIO(slow_loading);
+  SCENARIO(capture);
+  SCENARIO(early_launches);
+  SCENARIO(no_early_launches);
   SCENARIO(failing_calls);
   SCENARIO(failed_launch);
   SCENARIO(unknown_code);

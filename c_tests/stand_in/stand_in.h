@@ -23,10 +23,14 @@ typedef struct {
   int failure;
   // What a cooperative launch returns, or one of clusters.
   int cooperative_result;
+  // Whether every stream is being captured, and the thread's mode, in which 0 forbids loading meanwhile.
+  int is_capturing, capture_mode;
+  // Called once, in the middle of loading a module.
+  void (*while_loading)(void);
   // The context stack. The top is at `depth`.
   void* contexts[8];
   int depth;
-  int calls, retained, modules_loaded, refusals, launch_count;
+  int calls, retained, modules_loaded, refusals, early_launches, launch_count;
   Launch launches[256];
 } StandIn;
 

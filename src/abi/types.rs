@@ -9,7 +9,7 @@ pub type ferrostat_stream = *mut cudarc::driver::sys::CUstream_st;
 /// Where every pointer of a call lives, and so where it runs: one of FERROSTAT_MEMORY_*.
 pub type ferrostat_memory = i32;
 pub const FERROSTAT_MEMORY_HOST: ferrostat_memory = 1;
-/// Device, managed or pinned memory that the stream's GPU can reach.
+/// Memory of the stream's GPU, or managed or pinned memory. Another GPU's is refused, even with peer access.
 pub const FERROSTAT_MEMORY_CUDA: ferrostat_memory = 2;
 
 /// An element type: one of FERROSTAT_F16 to FERROSTAT_U64.

@@ -17,19 +17,28 @@ use std::ptr::null_mut;
 const OLDEST_DRIVER: c_int = 12000;
 /// The blocks of a cooperative launch or a cluster cannot run at once here.
 const REFUSES_TOGETHER: [c_int; 3] = [720, 801, 912];
-/// No image for this GPU, or one that this driver is too old to read.
-const LACKS_KERNEL: [c_int; 5] = [200, 209, 218, 221, 222];
+/// No image for this GPU, or one that this driver cannot read or compile, and what may lie behind it.
+const LACKS_KERNEL: [(c_int, &str); 6] = [
+    (200, ""),
+    (209, ""),
+    (218, ""),
+    (221, ", so the driver's libnvidia-ptxjitcompiler.so is missing"),
+    (222, ", so the PTX is too new for the driver"),
+    (223, ", so CUDA_DISABLE_PTX_JIT or CUDA_DISABLE_JIT forbids compiling PTX"),
+];
 
 macro_rules! entry_points {
     ($($name:ident($($argument:ty),*);)*) => {
         #[allow(non_snake_case)]
         pub struct Driver {
+            /// The latest CUDA that it supports: 12030 for 12.3.
+            pub version: c_int,
             $($name: unsafe extern "C" fn($($argument),*) -> c_int,)*
         }
 
         impl Driver {
             fn resolve(library: *mut c_void) -> Result<Self> {
-                Ok(Self {$($name: {
+                Ok(Self {version: 0, $($name: {
                     // SAFETY: the handle is open, and the name ends in a zero.
                     let symbol = unsafe { libc::dlsym(library, concat!(stringify!($name), "\0").as_ptr().cast()) };
                     if symbol.is_null() {
@@ -59,6 +68,7 @@ entry_points! {
     cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
     cuStreamGetCtx(CUstream, *mut CUcontext);
     cuStreamIsCapturing(CUstream, *mut c_int);
+    cuThreadExchangeStreamCaptureMode(*mut c_int);
     cuPointerGetAttributes(c_uint, *const CUpointer_attribute, *mut *mut c_void, u64);
     cuLibraryLoadData(*mut CUlibrary, *const c_void, *mut c_void, *mut c_void, c_uint, *mut c_void, *mut c_void, c_uint);
     cuLibraryGetKernel(*mut CUkernel, CUlibrary, *const c_char);
@@ -76,6 +86,11 @@ macro_rules! call {
 }
 
 static DRIVER: OnceCell<Result<Driver>> = OnceCell::new();
+
+/// "CUDA 12.3" for 12030.
+pub fn cuda_name(version: c_int) -> String {
+    format!("CUDA {}.{}", version / 1000, version % 1000 / 10)
+}
 
 /// What the driver knows of an address.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -137,13 +152,13 @@ impl Driver {
         unsafe { call!(driver, cuDriverGetVersion(&mut version)).and_then(|()| call!(driver, cuInit(0))) }
             .map_err(|cause| error!(NoDriver, "the CUDA driver finds no usable GPU: {}", cause.message))?;
         if version < OLDEST_DRIVER {
-            let (major, minor) = (version / 1000, version % 1000 / 10);
+            let cuda = cuda_name(version);
             return Err(error!(
                 NoDriver,
-                "the driver is for CUDA {major}.{minor}; upgrade the NVIDIA driver"
+                "the driver is for {cuda}; upgrade the NVIDIA driver to 525 or later"
             ));
         }
-        Ok(driver)
+        Ok(Self { version, ..driver })
     }
 
     fn check(&self, function: &str, code: c_int) -> Result<()> {
@@ -156,8 +171,10 @@ impl Driver {
             let known = (self.cuGetErrorName)(code, &mut name) == 0 && !name.is_null();
             if known { CStr::from_ptr(name) } else { c"an unknown error" }
         };
-        let kind = if LACKS_KERNEL.contains(&code) { Kind::NoKernel } else { Kind::Cuda };
-        Err(Error { kind, message: format!("{function} failed with {} ({code})", name.to_string_lossy()) })
+        let lacks_kernel = LACKS_KERNEL.iter().find(|&&(known, _)| known == code);
+        let (kind, cause) = lacks_kernel.map_or((Kind::Cuda, ""), |&(_, cause)| (Kind::NoKernel, cause));
+        let name = name.to_string_lossy();
+        Err(Error { kind, message: format!("{function} failed with {name} ({code}){cause}") })
     }
 
     pub fn memory(&self, address: usize) -> Result<Memory> {
@@ -234,6 +251,17 @@ impl Driver {
         unsafe { (self.cuStreamIsCapturing)(stream, &mut status) == 0 && status != 0 }
     }
 
+    /// Runs `load` with the calls allowed that a capture forbids by default, whichever thread is capturing.
+    pub fn despite_capture<T>(&self, load: impl FnOnce() -> Result<T>) -> Result<T> {
+        const RELAXED: c_int = 2;
+        let mut mode = RELAXED;
+        // SAFETY: the pointer is to a local.
+        let mut exchange = || unsafe { call!(self, cuThreadExchangeStreamCaptureMode(&mut mode)) };
+        exchange()?;
+        let result = load();
+        exchange().and(result)
+    }
+
     pub fn current_device(&self) -> Result<CUdevice> {
         let mut device = 0;
         // SAFETY: the pointer is to a local.
@@ -246,11 +274,11 @@ impl Driver {
         unsafe { call!(self, cuDeviceGetAttribute(&mut value, attribute, device)) }.map(|()| value as u32)
     }
 
-    pub fn load_library(&self, fatbin: &'static [u8]) -> Result<Library> {
+    pub fn load_library(&self, image: &[u64]) -> Result<Library> {
         let (mut library, none) = (null_mut(), null_mut());
-        // SAFETY: the image is a whole fatbin and is static. There are no options.
+        // SAFETY: the image is whole. Without options, the driver makes its own copy.
         unsafe {
-            call!(self, cuLibraryLoadData(&mut library, fatbin.as_ptr().cast(), none, none, 0, none, none, 0))
+            call!(self, cuLibraryLoadData(&mut library, image.as_ptr().cast(), none, none, 0, none, none, 0))
         }?;
         Ok(Library(library))
     }
@@ -347,6 +375,8 @@ pub struct Function {
 
 // SAFETY: the driver's handles may be used from any thread.
 unsafe impl Send for Library {}
+// SAFETY: as above.
+unsafe impl Sync for Library {}
 // SAFETY: as above.
 unsafe impl Send for Function {}
 // SAFETY: as above.

@@ -1,7 +1,10 @@
 //! The embedded kernels. `kernels/<group>/<name>.cu` is the module `<group>_<name>`, and holds one kernel
 //! `<module>_<variant>` for each of its variants.
 
+use super::target::Target;
+use lzma_rust2::LzmaReader;
 use std::ffi::CStr;
+use std::io::Read;
 
 const fn c_string(terminated: &'static str) -> &'static CStr {
     match CStr::from_bytes_with_nul(terminated.as_bytes()) {
@@ -12,13 +15,23 @@ const fn c_string(terminated: &'static str) -> &'static CStr {
 
 pub const TARGETS: &CStr = c_string(concat!(env!("FERROSTAT_TARGETS"), "\0"));
 
-/// The driver reads a fatbin's header as aligned words.
-#[repr(C, align(16))]
-struct Aligned<Bytes: ?Sized>(Bytes);
+/// The targets, in the order of each module's images.
+pub fn targets() -> impl Iterator<Item = Target> {
+    env!("FERROSTAT_TARGETS").split_whitespace().map(|name| {
+        let (kind, number) = name.split_once('_').unwrap();
+        Target { is_machine_code: kind == "sm", capability: number.parse().unwrap() }
+    })
+}
+
+/// The toolkit that compiled the kernels, as the driver counts versions: 12090 for CUDA 12.9.
+pub fn cuda_version() -> i32 {
+    env!("FERROSTAT_CUDA_VERSION").parse().unwrap()
+}
 
 pub struct Module {
     name: &'static CStr,
-    fatbin: &'static Aligned<[u8]>,
+    /// For each target, a length in 4 bytes and an LZMA stream of that length.
+    images: &'static [u8],
     /// Each variant, and its kernel's name.
     variants: &'static [(&'static str, &'static CStr)],
 }
@@ -27,7 +40,7 @@ macro_rules! modules {
     ($($constant:ident = $name:literal [$($variant:literal)*];)*) => {
         $(pub static $constant: Module = Module {
             name: c_string(concat!($name, "\0")),
-            fatbin: &Aligned(*include_bytes!(concat!(env!("FERROSTAT_KERNEL_DIR"), "/", $name, ".fatbin"))),
+            images: include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".images")),
             variants: &[$(($variant, c_string(concat!($name, "_", $variant, "\0")))),*],
         };)*
         static MODULES: &[&Module] = &[$(&$constant),*];
@@ -173,8 +186,21 @@ impl Kernel {
         self.module.name
     }
 
-    pub fn fatbin(self) -> &'static [u8] {
-        &self.module.fatbin.0
+    /// Its module's cubin or PTX for one of the targets. The driver needs it aligned, and PTX to end in a zero.
+    pub fn image(self, target: Target) -> Vec<u64> {
+        let mut rest = self.module.images;
+        let mut streams = targets().map(|known| {
+            let (length, after) = rest.split_first_chunk().unwrap();
+            let stream;
+            (stream, rest) = after.split_at(u32::from_le_bytes(*length) as usize);
+            (known, stream)
+        });
+        let (_, stream) = streams.find(|&(known, _)| known == target).unwrap();
+        let mut bytes = Vec::new();
+        LzmaReader::new_mem_limit(stream, u32::MAX, None).unwrap().read_to_end(&mut bytes).unwrap();
+        let mut words = vec![0; bytes.len() / 8 + 1];
+        bytemuck::cast_slice_mut(&mut words)[..bytes.len()].copy_from_slice(&bytes);
+        words
     }
 }
 

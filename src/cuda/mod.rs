@@ -5,6 +5,7 @@ mod driver;
 mod kernels;
 mod params;
 mod plan;
+mod target;
 #[cfg(test)]
 mod tests;
 
@@ -78,7 +79,7 @@ pub unsafe fn run(
         match driver.memory(address)? {
             // What a graph allocates has no memory behind it while the graph is captured.
             // SAFETY: the caller vouches for the stream.
-            Memory::Unknown if !unsafe { driver.is_capturing(stream) } => {
+            Memory::Unknown if !unsafe { driver.is_capturing(stream) } || cpu_can_read(address) => {
                 return Err(not_cuda_memory(name, address));
             }
             Memory::Device { device: owner, .. } => require!(
@@ -115,7 +116,8 @@ pub unsafe fn preload(stream: CUstream) -> Result<()> {
     // SAFETY: the caller vouches for the stream.
     let _context = unsafe { driver.enter(stream, None) }?;
     let device = Device::current(driver)?;
-    kernels::all().try_for_each(|kernel| driver.make_resident(device.function(driver, kernel)?))
+    let load = |kernel| driver.make_resident(device.function(driver, kernel)?);
+    driver.despite_capture(|| kernels::all().try_for_each(load))
 }
 
 /// Refuses a buffer that the CPU cannot read. It can tell only once a CUDA call has opened the driver.
@@ -126,6 +128,15 @@ pub fn refuse_device_memory(name: &str, address: usize) -> Result<()> {
         "{name} ({address:#x}) is CUDA device memory, but is declared as FERROSTAT_MEMORY_HOST"
     );
     Ok(())
+}
+
+/// Has the operating system read a byte, so that a bad address is an answer and not a signal.
+fn cpu_can_read(address: usize) -> bool {
+    let mut byte = 0u8;
+    let to = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
+    let from = libc::iovec { iov_base: std::ptr::without_provenance_mut(address), iov_len: 1 };
+    // SAFETY: only the local byte is written.
+    unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) == 1 }
 }
 
 fn not_cuda_memory(name: &str, address: usize) -> Error {

@@ -9,6 +9,7 @@ import pytest
 from new_user import DEVICES, ROOT, check_example, commands, snippets, with_package
 
 pytestmark = pytest.mark.slow
+FATBIN_MAGIC = (0xBA55ED50).to_bytes(4, "little")
 PREFIX = '-DCMAKE_PREFIX_PATH="$(python -m ferrostat --cmake-prefix)"'
 
 
@@ -26,6 +27,7 @@ def test_find_package(tmp_path, device):
     user = with_package(tmp_path, device)
     output = user.follow("find_package")
     check_example(output if device == "cpu" else user.run("build/example/on_gpu"), device)
+    check_example(user.run(f"build/example/cpp_on_{'cpu' if device == 'cpu' else 'gpu'}"), device)
 
 
 def test_the_version_file(tmp_path):
@@ -96,8 +98,7 @@ def test_the_path_flags_and_the_files(tmp_path):
     modules = {f"{source.parent.name}_{source.stem}.fatbin" for source in ROOT.glob("kernels/*/*.cu")}
     expected = set() if "targets: none" in user.run("python -m ferrostat") else modules
     assert {fatbin.name for fatbin in path("--kernels").glob("*")} == expected
-    library = path("--library").read_bytes()
-    assert all(fatbin.read_bytes() in library for fatbin in path("--kernels").glob("*"))
+    assert all(fatbin.read_bytes().startswith(FATBIN_MAGIC) for fatbin in path("--kernels").glob("*"))
     assert "unrecognized" in user.run("python -m ferrostat --what", succeeds=False)
     assert "missing.so" in user.run("FERROSTAT_LIBRARY=missing.so python -m ferrostat", succeeds=False)
 

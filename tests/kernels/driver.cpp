@@ -75,6 +75,7 @@ ENTRY(cuDevicePrimaryCtxRetain, (CUcontext* context, CUdevice device), *context 
 ENTRY(cuDevicePrimaryCtxRelease, (CUdevice))
 ENTRY(cuStreamGetCtx, (CUstream stream, CUcontext* context), *context = reinterpret_cast<CUcontext>(stream))
 ENTRY(cuStreamIsCapturing, (CUstream, CUstreamCaptureStatus* status), *status = CU_STREAM_CAPTURE_STATUS_NONE)
+ENTRY(cuThreadExchangeStreamCaptureMode, (CUstreamCaptureMode*))
 ENTRY(cuLibraryLoadData, (CUlibrary*, const void*, CUjit_option*, void**, unsigned, CUlibraryOption*, void**, unsigned))
 ENTRY(cuLibraryGetKernel, (CUkernel* kernel, CUlibrary, const char* name), *kernel = new CUkern_st{name, nullptr})
 ENTRY(cuKernelGetFunction, (CUfunction*, CUkernel kernel), if (observer) observer(kernel->name.c_str()))

@@ -49,11 +49,7 @@ def test_the_mask_prevents_the_fault(tmp_path, architecture):
 
 
 def test_no_built_kernel_has_the_fault():
-    # ptxas leaves a report only where it has made machine code.
-    modules = [
-        log.with_suffix(".fatbin") for log in BUILT.glob("*.log") if "Compiling entry" in log.read_text()
-    ]
-    if not modules:
+    cubins = list(BUILT.glob("images/*/*.cubin"))
+    if not cubins:
         pytest.skip(f"{BUILT} has no machine code")
-    found = {module.name: descriptors(module) for module in modules if module.exists()}
-    assert found and [name for name, numbers in found.items() if any(number % 2 for number in numbers)] == []
+    assert [cubin for cubin in cubins if any(number % 2 for number in descriptors(cubin))] == []
