@@ -4,8 +4,10 @@
 #                 of those, only the conformance suite on five emulated cards. It needs Boost.Context
 # make lint       rustfmt, clippy, ruff, clang-format and mypy
 # make bench      the GPU benchmark: figures, charts and a table in build/bench
-# make wheel      a wheel in dist/
-# make test-gpu   the GPU tests, on that wheel, with the machine's own Python: no cargo, no network
+# make wheel      a wheel for this machine, in dist/
+# make release    the manylinux wheels for x86_64 and aarch64 and for every card, in dist/. It needs micromamba
+# make test-gpu   the GPU tests, on the wheel in dist/, with the machine's own Python: no cargo, no network
+# make test-cpu   likewise: the quick CPU tests that need no PyTorch
 # make sanitize   likewise: compute-sanitizer's four tools, on cases that launch every kernel
 # make stress     likewise: the portable plans, PTX alone, 20,000 random cases and a soak of 100,000 calls.
 #                 Each also runs alone, as stress-portable, stress-ptx, stress-random and stress-soak
@@ -17,26 +19,27 @@ PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 PIP := "$(VENV)/bin/python" -m pip --disable-pip-version-check
 
-# By itself, the demo builds only for this machine's GPUs, or else for an H100. That takes half the time.
-ifeq ($(MAKECMDGOALS)$(FERROSTAT_CUDA_ARCHS),demo)
-CAPABILITIES := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^[0-9.]+$$')
-export FERROSTAT_CUDA_ARCHS := $(or $(sort $(subst .,,$(CAPABILITIES))),90)
-export FERROSTAT_KERNEL_DIR ?= $(CURDIR)/build/demo/kernels
+GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),.venv/has-gpu)
+
+# A build is for this machine's GPUs. Without one, the demo needs no kernels. The tests need machine code for
+# one card, and PTX to see that the kernels still compile for the oldest.
+ifeq ($(GPU)$(FERROSTAT_CUDA_ARCHS),)
+ifeq ($(MAKECMDGOALS),demo)
+export FERROSTAT_CUDA_ARCHS := none
 DIST := build/demo
+else ifneq ($(filter test test-kernels,$(MAKECMDGOALS)),)
+export FERROSTAT_CUDA_ARCHS := 90,75-virtual
+DIST := build/test
 endif
-# The emulation needs the library's plans, and its machine code for one card at most.
-ifeq ($(MAKECMDGOALS)$(FERROSTAT_CUDA_ARCHS),test-kernels)
-export FERROSTAT_CUDA_ARCHS := 90
-export FERROSTAT_KERNEL_DIR ?= $(CURDIR)/build/demo/kernels
-DIST := build/demo
 endif
 DIST ?= dist
+WHEEL ?= $(DIST)/ferrostat-*_$(shell uname -m).whl
 
 # The other builds share these two folders, so each kernel and each crate is compiled once.
 export FERROSTAT_KERNEL_DIR ?= $(CURDIR)/build/kernels
 export CARGO_TARGET_DIR ?= $(CURDIR)/target
 
-ifeq ($(filter test-gpu sanitize stress%,$(MAKECMDGOALS)),)
+ifeq ($(filter test-gpu test-cpu sanitize stress%,$(MAKECMDGOALS)),)
 export PATH := $(VENV)/bin:$(PATH)
 ifeq ($(CUDACXX)$(filter none,$(FERROSTAT_CUDA_ARCHS)),)
 NVCC := .venv/cuda
@@ -44,13 +47,13 @@ export CUDACXX := $(VENV)/cuda/bin/nvcc
 endif
 endif
 
-GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),.venv/has-gpu)
 C_SOURCES = $(filter-out %/ferrostat.h,$(shell find bench c_tests examples include kernels tests \
 	-regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)' -not -path '*/build/*'))
 
 STRESS := stress-portable stress-ptx stress-random stress-soak
 
-.PHONY: demo test test-kernels lint bench wheel install unpack test-gpu sanitize stress $(STRESS) freeze clean
+.PHONY: demo test test-kernels lint bench wheel install unpack test-gpu sanitize stress $(STRESS) freeze clean \
+	release release-x86_64 test-cpu
 .NOTPARALLEL:
 
 demo: install $(GPU)
@@ -83,13 +86,30 @@ bench: install .venv/has-charts .venv/has-peers $(GPU)
 
 wheel: .venv/has-build $(NVCC)
 	@rm -f $(DIST)/ferrostat-*.whl
-	@echo "Building ferrostat. The first time, its kernels take some minutes."
+	@echo "Building ferrostat. The first time, that takes some minutes."
 	@$(PIP) wheel --quiet --no-deps --no-build-isolation --wheel-dir $(DIST) .
 
 install: wheel
 	@$(PIP) install --quiet --no-deps --force-reinstall $(DIST)/ferrostat-*.whl
 
-WHEEL ?= dist/ferrostat-*.whl
+RELEASE_ARCHS ?= 75,80,86,90,100,120,90-virtual
+RELEASE_DIR ?= build/release
+BUILD_RELEASE = FERROSTAT_CUDA_ARCHS=$(RELEASE_ARCHS) packaging/build-wheel
+
+release: release-x86_64
+	$(BUILD_RELEASE) aarch64 $(RELEASE_DIR) $(DIST)
+
+release-x86_64: .venv/has-build .venv/has-release $(RELEASE_DIR)/environment.yml
+	@rm -f $(DIST)/ferrostat-*.whl
+	@echo "Building the release. The first time, its kernels take about half an hour of one core."
+	$(BUILD_RELEASE) x86_64 $(RELEASE_DIR) $(DIST)
+
+# The copy says what is installed.
+$(RELEASE_DIR)/environment.yml: packaging/environment.yml
+	@command -v micromamba >/dev/null || { echo "make release needs micromamba on PATH." >&2; exit 1; }
+	cmp --silent $< $@ || micromamba create --quiet --yes --prefix "$(abspath $(RELEASE_DIR))/tools" --file $<
+	cp $< $@
+
 GPU_PYTEST = env PYTHONPATH="$(CURDIR)/build/site" FERROSTAT_REQUIRE_GPU=1 $(PYTHON) -m pytest -m gpu $(PYTEST_FLAGS)
 PARALLEL := -n 8 --dist loadgroup
 SANITIZERS ?= memcheck racecheck initcheck synccheck
@@ -100,6 +120,10 @@ unpack:
 
 test-gpu: unpack
 	$(GPU_PYTEST) $(PARALLEL)
+
+test-cpu: unpack
+	PYTHONPATH="$(CURDIR)/build/site" $(PYTHON) -m pytest -n auto -m 'not gpu and not slow' \
+		tests/abi tests/arrays tests/conformance $(PYTEST_FLAGS)
 
 sanitize: unpack
 	set -e; for tool in $(SANITIZERS); do \

@@ -18,7 +18,7 @@ def snippet(language):
 
 def test_the_commands_are_those_that_the_project_runs():
     demo, test, install = (line.split("#")[0].strip() for line in snippet("sh").splitlines())
-    assert install == commands("From a checkout").strip()
+    assert install == commands("For Python").strip()
     for command, step in ((demo, "bench.demo"), (test, "pytest")):
         assert step in subprocess.check_output([*command.split(), "--dry-run"], cwd=ROOT, text=True)
 

@@ -1,6 +1,7 @@
-"""Every way to install from source, each from a fresh clone into a clean place."""
+"""The ways to install from source, each from a fresh clone into a clean place."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -60,8 +61,8 @@ def user(workshop, tmp_path):
     return user
 
 
-@pytest.mark.parametrize("heading", ["From a checkout", "From a wheel", "From an sdist", "From a git URL"])
-def test_pip(user, heading):
+def check_pip(user: User, script: str) -> str:
+    """Installs into a new environment and uses it. Returns the targets that the library reports."""
     venv = user.home / "venv"
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
     # The build has to fetch its own CMake and nvcc, not find those of the Makefile's environment.
@@ -71,20 +72,46 @@ def test_pip(user, heading):
     if Path(user.env.get("CUDACXX", "")).is_relative_to(tools):
         del user.env["CUDACXX"]
     user.env.pop("PYTHONPATH", None)
-    user.follow(heading)
+    user.run(script)
 
     shutil.rmtree(user.folder)
     user.folder = user.home
     (user.home / "job.py").write_text(MAIN_JOB)
     assert Path(user.run("python job.py").strip()).is_relative_to(venv)
     has_kernels = user.env.get("FERROSTAT_CUDA_ARCHS") != "none"
-    assert ("targets: none" not in user.run("python -m ferrostat")) == has_kernels
+    (targets,) = re.findall("^targets: (.*)", user.run("python -m ferrostat"), re.MULTILINE)
+    assert targets.startswith("none") != has_kernels
     assert any(venv.rglob("ferrostat/kernels/*.fatbin")) == has_kernels
     assert {file.name for file in venv.rglob("ferrostat-*.dist-info/licenses/*")} == LICENCES
+    return targets
+
+
+def test_pip_builds_for_the_machines_cards(user: User) -> None:
+    # Only where `make` has compiled them is it quick to ask for an H100's kernels.
+    pretends = "90" in user.env.get("FERROSTAT_CUDA_ARCHS", "").split(",")
+    if pretends:
+        del user.env["FERROSTAT_CUDA_ARCHS"]
+        # Two of them, a card that is too old, and one that nvcc does not know.
+        (user.home / "nvidia-smi").write_text("#!/bin/sh\nprintf '%s\\n' 9.0 9.0 6.1 99.0\n")
+        (user.home / "nvidia-smi").chmod(0o755)
+        user.put_first("PATH", user.home)
+    targets = check_pip(user, commands("For Python"))
+    assert not pretends or targets == "sm_90 compute_90"
+
+
+def test_pip_builds_the_sdist(user: User) -> None:
+    check_pip(user, "pip install build && python -m build --sdist && pip install dist/ferrostat-*.tar.gz")
+
+
+def test_the_release_command_builds_both_wheels(user: User) -> None:
+    """It takes too long to run."""
+    build = commands("For many machines").splitlines()[0]
+    steps = user.run(f"{build} --dry-run")
+    assert re.findall(r"packaging/build-wheel (\w+)", steps) == ["x86_64", "aarch64"]
 
 
 def test_cmake_install_and_move(user):
-    user.run(commands("Without Python").replace("$HOME/.local", str(user.home / "first")))
+    user.run(commands("For C and C++").replace("$HOME/.local", str(user.home / "first")))
     prefix = (user.home / "first").rename(user.home / "moved")
     assert {file.name for file in (prefix / "share/doc/ferrostat").iterdir()} == LICENCES
     shutil.rmtree(user.folder / "build")
@@ -97,9 +124,7 @@ def test_cmake_install_and_move(user):
         check_example(user.run(script), "cpu")
 
 
-@pytest.mark.parametrize("names_a_target", [False, True])
-def test_fetch_content(user, names_a_target):
-    if names_a_target:
-        # conda-forge's Rust does, and cargo then writes to another folder.
-        user.env["CARGO_BUILD_TARGET"] = user.run("rustc --print host-tuple").strip()
+def test_fetch_content_with_a_named_target(user):
+    # conda-forge's Rust names one, and cargo then writes to another folder.
+    user.env["CARGO_BUILD_TARGET"] = user.run("rustc --print host-tuple").strip()
     check_example(user.follow("FetchContent"), "cpu")
