@@ -87,6 +87,24 @@ void test_the_median_family() {
   CHECK(middle == 5);
 }
 
+void test_filters() {
+  const int32_t line[] = {5, 1, 4, 2}, nine = 9;
+  std::vector<int32_t> filtered(4);
+  Indices indices(4);
+  fs::rank_filter(cpu, {line, {4}}, {3}, 1, {filtered.data(), {4}}, {indices.data(), {4}});
+  CHECK((filtered == std::vector<int32_t>{5, 4, 2, 2} && indices == Indices{0, 2, 3, 3}));
+  const bool ends[] = {true, false, true};
+  fs::rank_filter(cpu, {line, {4}}, {3}, -1, {filtered.data(), {4}}, {},
+                  {{}, {FERROSTAT_BORDER_CONSTANT}, {ends, {3}}, {&nine, {}}});
+  CHECK((filtered == std::vector<int32_t>{9, 5, 2, 9}));
+  CHECK_THROWS("sizes must have one entry",
+               fs::rank_filter(cpu, {line, {4}}, {3, 3}, 1, {filtered.data(), {4}}));
+
+  Doubles moving(4);
+  fs::moving_median(cpu, {line, {4}}, 2, {moving.data(), {4}}, 0, 1);
+  CHECK((moving == Doubles{5, 3, 2.5, 3}));
+}
+
 // Two values in each of two channels normalise to -1 and 1.
 void test_batchnorm() {
   const float input[] = {1, 10, 3, 30}, weight[] = {2, 3}, bias[] = {0.5, 0}, residual[] = {4, 0, -4, 0};
@@ -213,6 +231,7 @@ void test_the_allocator() {
 int main() {
   test_topk();
   test_the_median_family();
+  test_filters();
   test_batchnorm();
   test_masked_instance_norm();
   test_refusals();

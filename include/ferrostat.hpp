@@ -175,6 +175,50 @@ inline void quantile(const Context& context, const ConstView& input, const Const
   context.run(ferrostat_quantile, ferrostat_quantile_workspace, desc, input.data(), q.data(), values.data());
 }
 
+// Each vector has one entry for each axis, or none.
+struct RankFilterOptions {
+  Extents origins{};
+  std::vector<ferrostat_border> borders{};
+  // Optional, in host memory: bytes in the shape of the window, and one element of the input's type.
+  ConstView footprint{}, fill{};
+  bool skip_nan = false;
+};
+
+// The value of this rank in the window around each element. `output` and the optional `indices`, which are
+// int64_t, have the input's shape.
+inline void rank_filter(const Context& context, const ConstView& input, const Extents& sizes, int64_t rank,
+                        const View& output, const View& indices = {}, const RankFilterOptions& options = {}) {
+  using namespace view_checks;
+  auto desc = context.describe<ferrostat_rank_filter_desc>(input);
+  desc.sizes = per_axis("sizes", input, sizes);
+  desc.rank = rank;
+  desc.origins = per_axis("origins", input, options.origins);
+  desc.borders = per_axis("borders", input, options.borders);
+  require_dense("footprint", options.footprint, FERROSTAT_U8, sizes);
+  desc.footprint = static_cast<const uint8_t*>(options.footprint.data());
+  require_dense("fill", options.fill, input.dtype(), {});
+  desc.fill = options.fill.data();
+  if (options.skip_nan) desc.flags |= FERROSTAT_SKIP_NAN;
+  require_dense("output", output, input.dtype(), input.shape());
+  require_dense("indices", indices, FERROSTAT_I64, input.shape());
+  context.run(ferrostat_rank_filter, ferrostat_rank_filter_workspace, desc, input.data(), output.data(),
+              static_cast<int64_t*>(indices.data()));
+}
+
+// The median of the window that ends at each element. `output` has the input's shape, and for integers holds
+// double. A `min_count` of 0 stands for the whole window.
+inline void moving_median(const Context& context, const ConstView& input, int64_t window, const View& output,
+                          int32_t axis = -1, int64_t min_count = 0) {
+  using namespace view_checks;
+  auto desc = context.describe<ferrostat_moving_median_desc>(input);
+  desc.window = window;
+  desc.axis = axis;
+  desc.min_count = min_count;
+  require_dense("output", output, is_narrow_float(input.dtype()) ? input.dtype() : FERROSTAT_F64,
+                input.shape());
+  context.run(ferrostat_moving_median, ferrostat_moving_median_workspace, desc, input.data(), output.data());
+}
+
 struct Gradients {
   // Each is optional, and has the shape and type of what it is named for.
   View input{}, weight{}, bias{}, residual{};

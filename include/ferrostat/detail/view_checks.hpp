@@ -48,6 +48,14 @@ inline Extents reduced(const ConstView& input, const std::vector<int32_t>& axes)
   return shape;
 }
 
+// Null if there are no entries.
+template <class T>
+const T* per_axis(const char* name, const ConstView& input, const std::vector<T>& entries) {
+  if (entries.empty()) return nullptr;
+  if (entries.size() != input.shape().size()) refuse(name, "must have one entry for each axis");
+  return entries.data();
+}
+
 inline Extents squeezed(Extents shape) {
   shape.erase(std::remove(shape.begin(), shape.end(), 1), shape.end());
   return shape;
