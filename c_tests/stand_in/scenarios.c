@@ -82,9 +82,11 @@ static void no_kernel(void) {
   check_recovery();
 }
 
+// One so small that it shares no module with batchnorm.
 static void* take_a_median(void* status) {
+  const int64_t small[] = {1, 3};
   ferrostat_median_desc median;
-  DESCRIBE(median, FERROSTAT_MEMORY_CUDA, shape);
+  DESCRIBE(median, FERROSTAT_MEMORY_CUDA, small);
   *(ferrostat_status*)status = ferrostat_median(&median, MEMORY(DEVICE_0, 0), MEMORY(DEVICE_0, 1), NULL,
                                                 MEMORY(DEVICE_0, 2), workspace_bytes, STREAM(0));
   return NULL;
