@@ -4,5 +4,6 @@
 
 extern "C" __global__ void __launch_bounds__(CLEAR_THREADS) common_clear_stripes(PARAMS Stripes p) {
   follow_previous_launch();
-  clear(p);
+  const u32 stripe = blockIdx.x / p.blocks;
+  clear(p.address + stripe * p.pitch, p.packets, blockIdx.x % p.blocks, p.blocks.value);
 }

@@ -14,33 +14,37 @@ class Spread {
   struct Header {
     // Counts the keys outside the histogram.
     u32 outside;
+    Roster roster;
     RankBin found;
   };
   static_assert(sizeof(Header) <= SCRATCH_HEADER_BYTES);
 
-  const u64 slots;
-  // The next round's histogram, which its roll call's word follows.
-  u64 sums;
-  // Only the first round can find blocks absent.
-  u32 patience = PATIENCE_PER_POLL;
+  // The keys leave few registers, so all else follows from these or lies in the header.
+  const Sharing& sharing;
+  u32 round = 0;
 
   DEVICE Header& header() const { return *reinterpret_cast<Header*>(bins + SPREAD_BINS); }
 
+  // The team's memory has a slot for each part, and then each round's histogram and roll call.
+  DEVICE u64 slot(u32 part) const {
+    return sharing.memory + blockIdx.x / sharing.blocks * sharing.pitch + part * SPREAD_SLOT_BYTES;
+  }
+
  public:
-  Roster roster;
   u32* const bins;
   const Group<> block;
 
   DEVICE Spread(const Sharing& sharing, void* scratch)
-      : slots(sharing.memory + u64{blockIdx.x / sharing.blocks} * sharing.pitch),
-        sums(slots + ceil_div(sharing.blocks.value, 2) * 2 * SPREAD_SLOT_BYTES),
-        roster{sharing.blocks.value, blockIdx.x % sharing.blocks},
+      : sharing(sharing),
         bins(static_cast<u32*>(scratch)),
         block{blockDim.x, reinterpret_cast<u64*>(bins + SPREAD_BINS + SCRATCH_HEADER_BYTES / 4)} {
-    for (u32 i = threadIdx.x; i <= SPREAD_BINS / 4; i += blockDim.x)
+    for (u32 i = threadIdx.x; i < SPREAD_BINS / 4; i += blockDim.x)
       reinterpret_cast<uint4*>(bins)[i] = uint4{};
+    if (threadIdx.x == 0) header() = {0, full_roster(sharing)};
     __syncthreads();
   }
+
+  DEVICE Roster roster() const { return header().roster; }
 
   DEVICE u32 bin_count() const { return SPREAD_BINS; }
   DEVICE void* end() const { return block.mail + block.warps() * SCRATCH_WARP_BYTES / 8; }
@@ -50,10 +54,12 @@ class Spread {
   template <class Rank>
   DEVICE const RankBin* find_bin(u32 keys, u32 marked, Rank rank_for) {
     // The previous launch only clears the team's memory, so the stretch was loaded meanwhile.
-    if (patience != RollCall::ENDLESS) follow_previous_launch();
+    if (round == 0) follow_previous_launch();
     __syncthreads();
-    const u64 histogram = sums;
-    sums += SPREAD_ROUND_BYTES;
+    const u64 histogram = slot(ceil_div(sharing.blocks.value, 2) * 2) + round * SPREAD_ROUND_BYTES;
+    // Only the first round can find blocks absent.
+    const u32 patience = round++ == 0 ? PATIENCE_PER_POLL : RollCall::ENDLESS;
+    const Roster expected = roster();
     for (u32 i = threadIdx.x; i < SPREAD_BINS; i += blockDim.x) {
       if (bins[i] == 0) continue;
       atomicAdd(global<u32>(histogram) + i, bins[i]);
@@ -62,11 +68,12 @@ class Spread {
     const u64 brought =
         u64{marked} << FIELD | (threadIdx.x == 0 ? keys - atomicExch(&header().outside, 0) : 0);
     // Reading the bins any earlier would slow down the additions to them.
-    const auto [present, sum] = RollCall(histogram + 4 * SPREAD_BINS, roster, patience, brought).close();
-    const bool all_came = present.members == roster.members;
-    roster = present;
-    patience = RollCall::ENDLESS;
-    if (!all_came) return nullptr;
+    const auto [present, sum] = RollCall(histogram + 4 * SPREAD_BINS, expected, patience, brought).close();
+    if (present.members != expected.members) {
+      if (threadIdx.x == 0) header().roster = present;
+      __syncthreads();
+      return nullptr;
+    }
     const u32 announced = sum % (1 << FIELD);
     // Counts only grow, so they are complete once they add up to what the blocks have announced.
     for (u32 missing = 1; missing;) {
@@ -93,8 +100,7 @@ class Spread {
     u32 words[sizeof(T) / 4];
     memcpy(words, &value, sizeof words);
 #pragma unroll
-    for (u32 i = 0; i < sizeof(T) / 4; i++)
-      ptx::store_relaxed(slots + part * SPREAD_SLOT_BYTES + 8 * i, u64{1} << 32 | words[i]);
+    for (u32 i = 0; i < sizeof(T) / 4; i++) ptx::store_relaxed(slot(part) + 8 * i, u64{1} << 32 | words[i]);
   }
 
   template <class T>
@@ -104,7 +110,7 @@ class Spread {
       arrived = 1;
 #pragma unroll
       for (u32 i = 0; i < sizeof(T) / 4; i++) {
-        const u64 word = ptx::load_relaxed(slots + from * SPREAD_SLOT_BYTES + 8 * i);
+        const u64 word = ptx::load_relaxed(slot(from) + 8 * i);
         words[i] = word;
         arrived &= word >> 32;
       }

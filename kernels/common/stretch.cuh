@@ -4,6 +4,10 @@
 #include "common/team.cuh"
 #include "common/thread_keys.cuh"
 
+DEVICE Roster full_roster(const Sharing& sharing) {
+  return {sharing.blocks.value, blockIdx.x % sharing.blocks};
+}
+
 // Unless ALL_CAME, the block stands in for absent ones, and loads each of its stretches whenever it needs it.
 template <class Bits, int PACKETS, bool ALL_CAME>
 class Stretch {

@@ -109,15 +109,11 @@ struct AtomicMax {
   DEVICE T get() const { return peek(value); }
 };
 
-// All threads of a launch call it.
-DEVICE void clear(const Stripes& stripes) {
-  const Team team({gridDim.x, blockIdx.x}, stripes.count);
-  for (u32 stripe = team.first; stripe < stripes.count; stripe += team.step) {
-    uint4* const packets = global<uint4>(stripes.address + stripe * stripes.pitch);
+// The blocks of a team call it.
+DEVICE void clear(u64 address, u32 packets, u32 part, u32 parts) {
 #pragma unroll 1
-    for (u32 i = team.part * blockDim.x + threadIdx.x; i < stripes.packets; i += team.parts * blockDim.x)
-      packets[i] = uint4{};
-  }
+  for (u32 i = part * blockDim.x + threadIdx.x; i < packets; i += parts * blockDim.x)
+    global<uint4>(address)[i] = uint4{};
 }
 
 // As KERNEL_FOR_EACH_WIDTH, but the body calls follow_previous_launch(), and may prefetch before that.

@@ -78,7 +78,10 @@ class Bracket {
   }
 
   // A block counts in 32 bits, so a small team sweeps a huge row in laps, and publishes after each.
-  DEVICE u32 laps() const { return ceil_div(u32((row.n + K::LANES) >> p.log_lap) + 1, team.parts); }
+  DEVICE u32 laps() const {
+    const u32 whole = (row.n + K::LANES) >> p.log_lap;
+    return whole < team.parts ? 1 : whole / team.parts + 1;
+  }
 
   DEVICE Course<Bits> course(u32 lap) const {
     const u64 lap_tiles = (u64{team.parts} << p.log_lap) / T::WARP_VALUES;
@@ -360,7 +363,7 @@ class Bracket {
   }
 
   // The block that writes a target's result.
-  DEVICE bool owns(u32 t) const { return t % team.parts == team.part; }
+  DEVICE bool owns(u32 t) const { return (TARGETS == 1 ? 0 : t % team.parts) == team.part; }
 
   DEVICE u32 targets_with(Task task) const {
     u32 some = 0;
@@ -378,9 +381,10 @@ class Bracket {
   }
 
   // A warp acts on its target's histogram, and empties the block's.
-  DEVICE void narrow(u32 t, bool is_first, const FirstCounts& counts, const u64* totals) const {
+  DEVICE void narrow(u32 t, bool is_first, const FirstCounts& counts, const u64* totals,
+                     const u64* runs) const {
     Search next = search(t);
-    const typename Search::Finder finder(totals);
+    const typename Search::Finder finder(totals + t * BINS, runs + t * BINS / 32);
     if (is_first) next.position = position_of(p.targets, t, row.n, counts.nans);
     // After several laps, a bin's earlier keys are not all other blocks'.
     if (!is_first || next.begin(p, counts, finder))
@@ -400,10 +404,11 @@ class Bracket {
       prefetch_l1(p.lists + list().start * sizeof(Bits) + lane_id() * 128);
     const FirstCounts counts = is_first && t < targets ? first_counts(t) : FirstCounts{};
     u64* const totals = reinterpret_cast<u64*>(dynamic_shared);
-    if (counting) exchange().read_totals(step, &shared.bins[0][0], targets * BINS, totals);
+    u64* const runs = totals + TARGETS * BINS;
+    if (counting) exchange().read_totals(step, &shared.bins[0][0], targets * BINS, totals, runs);
     __syncthreads();
     if (counting >> t & 1) {
-      narrow(t, is_first, counts, totals + t * BINS);
+      narrow(t, is_first, counts, totals, runs);
     } else if (t < targets && lane_id() == 0) {
       const TargetCounters& counters = exchange().counters().targets[t];
       Search& s = search(t);
@@ -448,12 +453,14 @@ class Bracket {
       }
       __syncthreads();
       if (step == attempt) exchange().publish(attempt, shared.counts);
-      if (targets_with(COUNT)) exchange().publish(step, &shared.bins[0][0], targets * BINS);
-      if (lap + 1 >= laps()) break;
+      const bool is_last = lap + 1 >= laps();
+      exchange().publish(step, &shared.bins[0][0], targets_with(COUNT) ? targets * BINS : 0, [&] {
+        if (is_last) exchange().meet(step);
+      });
+      if (is_last) return;
       for (u32 i = threadIdx.x; i < TARGETS * BINS; i += blockDim.x) (&shared.bins[0][0])[i] = 0;
       __syncthreads();
     }
-    exchange().meet(step);
   }
 
   DEVICE void write_results() const {

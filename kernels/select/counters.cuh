@@ -1,6 +1,7 @@
 // What the blocks that share a row's brackets tell each other.
 #pragma once
 
+#include "common/group.cuh"
 #include "common/team.cuh"
 #include "params/select.h"
 
@@ -48,28 +49,25 @@ struct RowExchange {
 
   // Of three histograms, one is being filled, one may still be being read, and one is free.
   DEVICE void clear_free_histogram(u32 step) const {
-    if (!p.roll) return;
-    for (u32 i = team.part * blockDim.x + threadIdx.x; i < BINS; i += team.parts * blockDim.x)
-      histogram(step + 1)[i] = 0;
+    if (p.roll) clear(u64(histogram(step + 1)), BINS / 2, team.part, team.parts);
   }
 
-  // Adds the block's histogram to the team's. Each of its bins then holds how many keys came before the
-  // block's, which gives it its places among the gathered keys.
-  DEVICE void publish(u32 step, u32* bins, u32 count) const {
-    if (!p.roll) return;
-    constexpr u32 IN_FLIGHT = BINS / 512;
-#pragma unroll 1
-    for (u32 first = threadIdx.x; first < count; first += IN_FLIGHT * blockDim.x) {
-      u32 earlier[IN_FLIGHT] = {};
+  // Adds the first `count` of the block's bins to the team's, and calls `meanwhile`. Each
+  // bin then holds how many keys came before the block's, which gives it its places among the gathered keys.
+  template <class Meanwhile>
+  DEVICE void publish(u32 step, u32* bins, u32 count, Meanwhile meanwhile) const {
+    constexpr u32 EACH = BINS / 256;
+    u64* const totals = histogram(step);
+    u32 earlier[EACH] = {};
+    if (!p.roll) count = 0;
 #pragma unroll
-      for (u32 i = 0, bin = first; i < IN_FLIGHT; i++, bin += blockDim.x) {
-        if (bin < count && bins[bin]) earlier[i] = atomic_add(histogram(step) + bin, bins[bin]);
-      }
-#pragma unroll
-      for (u32 i = 0, bin = first; i < IN_FLIGHT; i++, bin += blockDim.x) {
-        if (bin < count) bins[bin] = earlier[i];
-      }
+    for (u32 i = 0, bin = threadIdx.x; i < EACH && bin < count; i++, bin += blockDim.x) {
+      if (bins[bin]) earlier[i] = atomic_add(totals + bin, bins[bin]);
     }
+    meanwhile();
+#pragma unroll
+    for (u32 i = 0, bin = threadIdx.x; i < EACH && bin < count; i++, bin += blockDim.x)
+      bins[bin] = earlier[i];
   }
 
   // Moves the block's counts to the row's.
@@ -88,12 +86,22 @@ struct RowExchange {
     team.meet(counter_address() + offsetof(RowCounters, arrivals), step);
   }
 
-  // A block that is alone leaves its bins as `publish` would.
-  DEVICE void read_totals(u32 step, u32* bins, u32 count, u64* totals) const {
-#pragma unroll 4
-    for (u32 i = threadIdx.x; i < count; i += blockDim.x) {
-      totals[i] = p.roll ? __ldcg(histogram(step) + i) : bins[i];
-      if (!p.roll) bins[i] = 0;
+  // Also adds up each run of 32 bins. A block that is alone leaves its bins as `publish` would.
+  DEVICE void read_totals(u32 step, u32* bins, u32 count, u64* totals, u64* runs) const {
+    const u64* const from = histogram(step);
+#pragma unroll 1
+    for (u32 first = threadIdx.x; first < count; first += 2 * blockDim.x) {
+      const u32 places[2] = {first, first + blockDim.x < count ? first + blockDim.x : first};
+      u64 pair[2];
+#pragma unroll
+      for (int i = 0; i < 2; i++) pair[i] = p.roll ? __ldcg(from + places[i]) : bins[places[i]];
+#pragma unroll
+      for (int i = 0; i < 2; i++) {
+        if (!p.roll) bins[places[i]] = 0;
+        totals[places[i]] = pair[i];
+        const u64 run = (u64{warp_sum(u32(pair[i] >> 24))} << 24) + warp_sum(u32(pair[i] & 0xffffff));
+        if (lane_id() == 0) runs[places[i] / 32] = run;
+      }
     }
   }
 

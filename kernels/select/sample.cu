@@ -31,7 +31,7 @@ DEVICE void draw_samples(const BracketParams& p) {
     reinterpret_cast<uint4*>(to)[0] = packets[0];
     reinterpret_cast<uint4*>(to)[1] = packets[1];
   }
-  if (p.roll) clear({p.roll, 0, 1, p.cleared_packets});
+  if (p.roll) clear(p.roll, p.cleared_packets, blockIdx.x, gridDim.x);
 }
 
 KERNEL_FOR_EACH_WIDTH(select_sample, BracketParams, draw_samples, SAMPLE_THREADS)

@@ -11,28 +11,22 @@ struct Bin {
   u64 before, count;
 };
 
-// Lets a warp find the bin that holds a rank. Each lane sums a run of bins, and then all search one run.
+// Lets a warp find the bin that holds a rank: first among the sums of runs of 32 bins, and then in one run.
 template <u32 BINS>
 struct BinFinder {
-  static constexpr u32 RUN = BINS / 32;
   const u64* const bins;
   // The keys in this lane's run, before it, and in all bins.
-  u64 sum = 0, start, total;
+  const u64 sum, start = warp_sum_before(sum), total = __shfl_sync(ALL_LANES, start + sum, 31);
 
-  DEVICE explicit BinFinder(const u64* bins) : bins(bins) {
-    // The lanes start at different places, to stay out of each other's banks.
-#pragma unroll 8
-    for (u32 i = 0; i < RUN; i++) sum += bins[lane_id() * RUN + (i + lane_id()) % RUN];
-    start = warp_sum_before(sum);
-    total = __shfl_sync(ALL_LANES, start + sum, 31);
-  }
+  DEVICE BinFinder(const u64* bins, const u64* runs)
+      : bins(bins), sum(lane_id() < BINS / 32 ? runs[lane_id()] : 0) {}
 
   DEVICE Bin find(u64 rank) const {
     const u32 run = find_lane(start + sum, rank);
-    const u64 count = lane_id() < RUN ? bins[run * RUN + lane_id()] : 0;
+    const u64 count = bins[run * 32 + lane_id()];
     const u64 before = __shfl_sync(ALL_LANES, start, run) + warp_sum_before(count);
     const u32 bin = find_lane(before + count, rank);
-    return {run * RUN + bin, __shfl_sync(ALL_LANES, before, bin), __shfl_sync(ALL_LANES, count, bin)};
+    return {run * 32 + bin, __shfl_sync(ALL_LANES, before, bin), __shfl_sync(ALL_LANES, count, bin)};
   }
 };
 

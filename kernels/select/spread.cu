@@ -6,14 +6,21 @@
 
 // Returns false if it found blocks absent.
 template <class Bits, int PACKETS, bool ALL_CAME>
-DEVICE bool select_row(const SpreadParams& p, Spread& spread, Position& position) {
+DEVICE bool select_row(const SpreadParams& p, Spread& spread, Roster roster, Position& position) {
   using K = Keys<Bits>;
   using Key = typename K::Key;
 
   const u32 team = blockIdx.x / p.sharing.blocks, number = team / p.targets.count, t = team % p.targets.count;
-  Stretch<Bits, PACKETS, ALL_CAME> stretch(p.input, number, p.sharing, spread.roster);
+  Stretch<Bits, PACKETS, ALL_CAME> stretch(p.input, number, p.sharing, roster);
   const auto& own_keys = stretch.keys;
   const u32 n = p.input.n;
+
+  u32 nans = 0;
+  if (K::is_float(p.input.order)) {
+    stretch.for_each([&] {
+      if (__syncthreads_or(own_keys.range().high == K::LAST)) nans += spread.block.sum(own_keys.count_last());
+    });
+  }
 
   // The rank is known once the first round has brought the count of NaNs.
   CandidateRange<Key> candidates{0, K::LAST};
@@ -27,13 +34,10 @@ DEVICE bool select_row(const SpreadParams& p, Spread& spread, Position& position
     return k - 1 - candidates.below;
   };
   do {
-    u32 keys = 0, nans = 0;
+    u32 keys = 0;
     stretch.for_each([&] {
       own_keys.count_in(spread, candidates);
       keys += own_keys.with_padding();
-      const bool may_have_nan = k == 0 && K::is_float(p.input.order);
-      if (may_have_nan && __syncthreads_or(own_keys.range().high == K::LAST))
-        nans += spread.block.sum(own_keys.count_last());
     });
     const RankBin* const found = spread.find_bin(keys, nans, rank_for);
     if (!found) return false;
@@ -59,7 +63,7 @@ DEVICE bool select_row(const SpreadParams& p, Spread& spread, Position& position
     }
     if (threadIdx.x == 0) spread.post(stretch.part, found);
   });
-  if (spread.roster.member > 0) return true;
+  if (roster.member > 0) return true;
   Finding mine{{0, K::LAST}, ~0u};
   if (threadIdx.x < p.sharing.blocks.value) mine = spread.template await<Finding>(threadIdx.x);
   const Range<Key> around = enclose(mine.around);
@@ -75,8 +79,9 @@ DEVICE void select_rows(const SpreadParams& p) {
   __shared__ Position position;
   if (p.targets.device_q && threadIdx.x == 0) prefetch_l2(p.targets.device_q);
   Spread spread(p.sharing, dynamic_shared + blockDim.x * PACKETS);
-  if (select_row<Bits, PACKETS, true>(p, spread, position) || !spread.roster.has_this_block()) return;
-  select_row<Bits, PACKETS, false>(p, spread, position);
+  if (select_row<Bits, PACKETS, true>(p, spread, full_roster(p.sharing), position)) return;
+  if (spread.roster().has_this_block())
+    select_row<Bits, PACKETS, false>(p, spread, spread.roster(), position);
 }
 
 template <class Bits>
@@ -89,5 +94,5 @@ DEVICE void with_short_runs(const SpreadParams& p) {
   select_rows<Bits, SHORT_RUN_PACKETS<Bits>>(p);
 }
 
-TEAM_KERNEL_FOR_EACH_WIDTH(select_spread_long, SpreadParams, with_long_runs, 1024)
-TEAM_KERNEL_FOR_EACH_WIDTH(select_spread_short, SpreadParams, with_short_runs, 1024)
+TEAM_KERNEL_FOR_EACH_WIDTH(select_spread_long, SpreadParams, with_long_runs, 1024, 1)
+TEAM_KERNEL_FOR_EACH_WIDTH(select_spread_short, SpreadParams, with_short_runs, 1024, 1)

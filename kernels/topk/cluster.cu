@@ -112,7 +112,7 @@ template <class Bits>
 DEVICE void choose_rows(const TogetherParams& p) {
   constexpr int PACKETS = LONG_RUN_PACKETS<Bits>;
   ClusterBlocks blocks(p.sharing, dynamic_shared + blockDim.x * PACKETS);
-  choose_together<Bits, PACKETS, true>(p, blocks, {p.sharing.blocks.value, blockIdx.x % p.sharing.blocks});
+  choose_together<Bits, PACKETS, true>(p, blocks, full_roster(p.sharing));
 }
 
 KERNEL_FOR_EACH_WIDTH(topk_cluster, TogetherParams, choose_rows, 1024)

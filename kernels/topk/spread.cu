@@ -24,9 +24,8 @@ struct SpreadBlocks : Spread {
 template <class Bits, int PACKETS>
 DEVICE void choose_rows(const TogetherParams& p) {
   SpreadBlocks blocks(p.sharing, dynamic_shared + blockDim.x * PACKETS);
-  if (choose_together<Bits, PACKETS, true>(p, blocks, blocks.roster) || !blocks.roster.has_this_block())
-    return;
-  choose_together<Bits, PACKETS, false>(p, blocks, blocks.roster);
+  if (choose_together<Bits, PACKETS, true>(p, blocks, full_roster(p.sharing))) return;
+  if (blocks.roster().has_this_block()) choose_together<Bits, PACKETS, false>(p, blocks, blocks.roster());
 }
 
 template <class Bits>
@@ -39,5 +38,5 @@ DEVICE void with_short_runs(const TogetherParams& p) {
   choose_rows<Bits, SHORT_RUN_PACKETS<Bits>>(p);
 }
 
-TEAM_KERNEL_FOR_EACH_WIDTH(topk_spread_long, TogetherParams, with_long_runs, 1024)
-TEAM_KERNEL_FOR_EACH_WIDTH(topk_spread_short, TogetherParams, with_short_runs, 1024)
+TEAM_KERNEL_FOR_EACH_WIDTH(topk_spread_long, TogetherParams, with_long_runs, 1024, 1)
+TEAM_KERNEL_FOR_EACH_WIDTH(topk_spread_short, TogetherParams, with_short_runs, 1024, 1)

@@ -215,7 +215,7 @@ fn selection_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
         "common_clear" => {
             let p: Stripes = read(&launch.parameters);
             assert!(16 * u64::from(p.packets) <= p.pitch);
-            vec![(p.address, u64::from(p.count) * p.pitch)]
+            vec![(p.address, u64::from(launch.blocks / p.blocks.value) * p.pitch)]
         }
         "topk_chunks" => {
             let p: ChunkParams = read(&launch.parameters);

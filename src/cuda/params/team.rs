@@ -1,16 +1,19 @@
+use super::common::SmallDivisor;
 use bytemuck::{Pod, Zeroable};
 
-pub const CLEAR_THREADS: u32 = 512;
+pub const CLEAR_THREADS: u32 = 256;
 
-/// Memory that a launch expects to be zero: so many equal stretches of whole packets.
+/// Memory that a launch expects to be zero: equal stretches of whole packets.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Stripes {
     pub address: u64,
     /// Bytes from one to the next.
     pub pitch: u64,
-    pub count: u32,
+    /// Of each.
+    pub blocks: SmallDivisor,
     pub packets: u32,
+    pub unused: u32,
 }
 
 /// The most blocks that answer one roll call.

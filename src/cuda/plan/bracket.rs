@@ -134,7 +134,7 @@ impl Bracket {
         // A larger sample leaves fewer candidates, but a block takes longer over it, and DRAM reads a whole
         // sector or two for each value.
         let sought = input.n * u64::from(targets.count);
-        let for_blocks = match sought / parts {
+        let for_blocks = match sought * u64::from(targets.count) / parts {
             524_288.. => MOST_SAMPLES,
             131_072.. => 8192,
             16_384.. => 4096,
@@ -147,7 +147,7 @@ impl Bracket {
         let entry_bytes = size + if targets.indices != 0 && size >= 4 { 4 } else { 0 };
         let listed_rows = if has_columns { input.rows } else { teams };
         let share = self.bytes as f64 / (listed_rows * input.n * entry_bytes) as f64;
-        let needed = (f64::from(targets.count) * if several { 1.25 } else { 1.6 } * f64::from(sigmas) / share)
+        let needed = (f64::from(targets.count) * if several { 1.25 } else { 1.7 } * f64::from(sigmas) / share)
             .powi(2) as u64;
         let samples = wanted.max(needed.min(room_in(most_shared))).min((input.n / 8).max(1024)) / 512 * 512;
         let shared_bytes = staging_bytes.max(samples * size + scratch_bytes);

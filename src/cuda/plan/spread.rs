@@ -34,7 +34,7 @@ fn pitch(rows: &Rows, blocks: u64) -> u64 {
 impl Spread {
     /// A block lists up to `listed` of its positions.
     pub fn new(rows: &Rows, teams: u64, listed: u64, gpu: &Gpu) -> Option<Self> {
-        let (n, room) = (rows.n(), MOST_BLOCKS.min(team::sms_beside_clearing(gpu)) / teams);
+        let (n, room) = (rows.n(), MOST_BLOCKS.min(gpu.sms.into()) / teams);
         if !gpu.cooperative || teams > MOST_TEAMS || room < 2 {
             return None;
         }

@@ -1,6 +1,6 @@
 //! What the plans share whose blocks answer a roll call and then work together.
 
-use super::{Gpu, Launch};
+use super::Launch;
 use crate::cuda::kernels;
 use crate::cuda::params::team::*;
 use crate::problem::Rows;
@@ -19,14 +19,10 @@ pub fn patience(rows: &Rows) -> u32 {
     (bytes / (BYTES_PER_POLL / u64::from(PATIENCE_PER_POLL))).min(1 << 31) as u32
 }
 
-/// The SMs that the next launch finds free as it starts. Its other blocks would crowd onto those.
-pub fn sms_beside_clearing(gpu: &Gpu) -> u64 {
-    u64::from(gpu.sms).saturating_sub(4)
-}
-
 /// The launch that clears `count` stripes of so many bytes.
 pub fn clear(address: u64, pitch: u64, count: u64, bytes: u64) -> Launch {
-    let p = Stripes { address, pitch, count: count as u32, packets: bytes.div_ceil(16) as u32 };
-    let blocks = (count * bytes).div_ceil(16 * 16 * u64::from(CLEAR_THREADS));
-    Launch::new(kernels::COMMON_CLEAR.variant(&["stripes"]), blocks, CLEAR_THREADS, &p)
+    let packets = bytes.div_ceil(16);
+    let blocks = packets.div_ceil(2 * u64::from(CLEAR_THREADS));
+    let p = Stripes { address, pitch, blocks: blocks.into(), packets: packets as u32, unused: 0 };
+    Launch::new(kernels::COMMON_CLEAR.variant(&["stripes"]), count * blocks, CLEAR_THREADS, &p)
 }
