@@ -26,7 +26,7 @@ SELECTIONS = [
     TopK((300_001,), 200),
     TopK((40_001,), 3000, unsorted=True),
     TopK((300_001,), 2500),
-    TopK((70_001,), 600),
+    TopK((140_001,), 600),
     TopK((1_100_001,), 600, unsorted=True),
     TopK((300_001,), 100_000, unsorted=True),
     TopK((300_001,), 9000, unsorted=True),

@@ -238,7 +238,7 @@ pub static TUNING: Tuning = Tuning {
             block_wait: 3000,
         },
         sort_from: [(2, 256, 51), (2, 2048, 25), (8, 512, 51), (8, 4096, 33)],
-        spread_min_row: 65_537,
+        spread_min_row: 131_073,
         spread_min_k: ByOrder { sorted: 512, unsorted: 128 },
         cluster_max_rows: 24,
         cluster_min_k: ByOrder { sorted: 1024, unsorted: 256 },
