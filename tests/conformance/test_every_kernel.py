@@ -120,3 +120,18 @@ def test_the_cases_launch_every_kernel():
             Job(tuned, case).launch()
             Job(portable, case).launch()
     assert embedded and sorted(embedded - launched) == []
+
+
+@pytest.mark.emulation
+@pytest.mark.parametrize(
+    ("case", "module"),
+    [
+        (BatchNorm((4096, 1024), periodic=True), "batchnorm_forward"),
+        (BatchNorm((16, 256, 333), periodic=True), "batchnorm_strided"),
+        (BatchNorm((2, 131_072)), "batchnorm_strided"),
+    ],
+)
+def test_batchnorm_takes_the_quickest_strategy(case: BatchNorm, module: str) -> None:
+    with observing() as launched:
+        Job(emulated.Emulated("H100"), case).launch()
+    assert any(name.startswith(module) for name in launched), launched

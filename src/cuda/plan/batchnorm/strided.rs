@@ -39,8 +39,7 @@ fn is_preferred(problem: &BatchNorm, cx: &Context) -> bool {
     }
     // Whole packets are quicker, where the resident kernel or the ragged passes can read them.
     let is_short = has_short_slices(problem, tuning) || problem.positions() <= tuning.strided_short_positions;
-    let has_slices =
-        Dense::packets(problem).is_some_and(|dense| dense.up_to(NORM_THREADS.into(), 1).is_some());
+    let has_slices = Dense::packets(problem).is_some_and(|dense| dense.for_passes(1).is_some());
     let is_resident = has_slices && problem.dtype.size() < 8 && problem.training;
     let is_ragged = problem.mask.is_present() && super::tiling::ragged(problem).is_some();
     if !is_short && (is_resident || is_ragged) {
