@@ -48,7 +48,7 @@ struct CUstream_st;
 // The header's version, as major * 1000000 + minor * 1000 + patch.
 #define FERROSTAT_VERSION (((FERROSTAT_VERSION_MAJOR * 1000000) + (FERROSTAT_VERSION_MINOR * 1000)) + FERROSTAT_VERSION_PATCH)
 
-// Flag for any operation: use plain launches that are the same on every GPU, with no cooperative launch
+// Flag for any operation: use plain launches that are the same on every GPU, with no clusters
 // and at most 48 KB of shared memory. FERROSTAT_PORTABLE=1 in the environment sets it for every call.
 #define FERROSTAT_PORTABLE 1
 

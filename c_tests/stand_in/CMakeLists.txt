@@ -35,7 +35,7 @@ add_scenarios(
   failing_calls
   failed_launch
   unknown_code
-  refused_cooperative_launch
+  portable_flag
   refused_cluster
   wrong_memory
   contexts

@@ -65,14 +65,13 @@ ENTRY(cuLibraryLoadData, (const void** library, const char* image),
   *library = &stand_in;
   stand_in.modules_loaded++)
 
-// An H100's multiprocessors, L2 size, compute capability, cooperative launch and shared memory.
+// An H100's multiprocessors, L2 size, compute capability and shared memory.
 ENTRY(cuDeviceGetAttribute, (int* value, int attribute, int device),
   switch (attribute) {
     case 16: *value = 132; break;
     case 38: *value = 50 << 20; break;
     case 75: *value = 9; break;
     case 76: *value = 0; break;
-    case 95: *value = 1; break;
     case 97: *value = 227 << 10; break;
     default: return INVALID_VALUE;
   })
@@ -97,16 +96,16 @@ typedef struct {
   unsigned attribute_count;
 } LaunchConfig;
 
-// Attribute 2 asks for a cooperative launch, 4 for clusters, and 6 for an early start.
+// Attribute 4 asks for clusters, and 6 for an early start.
 ENTRY(cuLaunchKernelEx, (const LaunchConfig* config, const char* kernel, void** parameters, void** extra),
   if (!CURRENT) return INVALID_CONTEXT;
   for (unsigned i = 0; i < config->attribute_count; i++) {
     const int id = config->attributes[i].id;
-    if ((id == 2 || id == 4) && config->attributes[i].value[0] && stand_in.cooperative_result) {
+    if (id == 4 && config->attributes[i].value[0] && stand_in.cluster_result) {
       // Only what follows the refusal stays on record.
       stand_in.refusals++;
       stand_in.launch_count = 0;
-      return stand_in.cooperative_result;
+      return stand_in.cluster_result;
     }
   }
   for (unsigned i = 0; i < config->attribute_count; i++) stand_in.early_launches += config->attributes[i].id == 6;

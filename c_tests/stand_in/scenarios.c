@@ -181,18 +181,10 @@ static void check_portable_plan_ran(void) {
   CHECK(matched > 0 && matched == driver->launch_count);
 }
 
-// Too large, as under MPS, and not supported.
-static void refused_cooperative_launch(void) {
+static void portable_flag(void) {
   need_kernels();
-  for (int i = 0; i < 2; i++) {
-    driver->cooperative_result = i ? 801 : 720;
-    CHECK_OK(call());
-    CHECK(driver->refusals == i + 1);
-    check_portable_plan_ran();
-  }
   desc.flags = FERROSTAT_PORTABLE;
   CHECK_OK(call());
-  CHECK(driver->refusals == 2);
   check_portable_plan_ran();
 }
 
@@ -208,10 +200,15 @@ static void refused_cluster(void) {
                                     .k = 2048};
   size_t bytes;
   CHECK_OK(ferrostat_topk_workspace(&topk, &bytes));
-  driver->cooperative_result = 912;
-  CHECK_OK(ferrostat_topk(&topk, MEMORY(DEVICE_0, 0), MEMORY(DEVICE_0, 1), NULL, MEMORY(DEVICE_0, 2), bytes,
-                          STREAM(0)));
-  CHECK(driver->refusals == 1 && driver->launch_count > 1);
+  // Too large, as under MPS, not supported, and of a size that the card lacks.
+  static const int codes[] = {720, 801, 912};
+  for (int i = 0; i < 3; i++) {
+    driver->cluster_result = codes[i];
+    driver->launch_count = 0;
+    CHECK_OK(ferrostat_topk(&topk, MEMORY(DEVICE_0, 0), MEMORY(DEVICE_0, 1), NULL, MEMORY(DEVICE_0, 2), bytes,
+                            STREAM(0)));
+    CHECK(driver->refusals == i + 1 && driver->launch_count > 1);
+  }
 }
 
 static void wrong_memory(void) {
@@ -299,7 +296,7 @@ int main(int argc, char** argv) {
   SCENARIO(failing_calls);
   SCENARIO(failed_launch);
   SCENARIO(unknown_code);
-  SCENARIO(refused_cooperative_launch);
+  SCENARIO(portable_flag);
   SCENARIO(refused_cluster);
   SCENARIO(wrong_memory);
   SCENARIO(contexts);

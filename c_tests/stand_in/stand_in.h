@@ -21,8 +21,8 @@ typedef struct {
   // The entry point of this name returns `failure`.
   const char* failing;
   int failure;
-  // What a cooperative launch returns, or one of clusters.
-  int cooperative_result;
+  // What a launch of clusters returns.
+  int cluster_result;
   // Whether every stream is being captured, and the thread's mode, in which 0 forbids loading meanwhile.
   int is_capturing, capture_mode;
   // Called once, in the middle of loading a module.

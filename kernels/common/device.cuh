@@ -104,7 +104,7 @@ DEVICE T peek(const T& word) {
   return *static_cast<const volatile T*>(&word);
 }
 
-// A barrier for some blocks of a cooperative launch. Each adds one to a counter, and waits until it is `due`.
+// A barrier for blocks that are known to be running. Each adds one to a counter, and waits until it is `due`.
 DEVICE void meet_blocks(u64 counter, u32 due) {
   __syncthreads();
   if (threadIdx.x == 0) {

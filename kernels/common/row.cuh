@@ -36,7 +36,7 @@ struct Row {
   static constexpr u32 LANES = K::LANES;
 
   u64 address, n;
-  // Null if the elements lie side by side.
+  // Null if the elements are contiguous.
   const Layout* layout;
 
   static DEVICE Row of(const Input& input, u64 row) {

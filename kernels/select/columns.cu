@@ -1,4 +1,4 @@
-// Long rows that lie side by side, such as the columns of a tall matrix. These two kernels take the place of
+// Long interleaved rows, such as the columns of a tall matrix. These two kernels take the place of
 // the bracket kernel's sample and first sweep, with neighbouring threads on neighbouring rows.
 
 #include "select/pivots.cuh"

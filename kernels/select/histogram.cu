@@ -11,7 +11,7 @@ DEVICE void select_rows(const SelectParams& p) {
 
   for_each_row<Bits>(p.input, p.grouping, p.copies, [&](const RankScratch& group, u64 row, uint4* memory) {
     const KeySpan<Bits> keys{memory, u32(p.input.n)};
-    if (!p.grouping.side_by_side) {
+    if (!p.grouping.interleaved) {
       fetch(group, Row<Bits>::of(p.input, row), keys, true, [](u32 i) { return i; });
       group.sync();
     }

@@ -43,7 +43,7 @@ DEVICE void fetch(const G& group, const Row<Bits>& row, KeySpan<Bits> to, bool i
 
 // Loads a block's rows together, with neighbouring threads on neighbouring rows.
 template <class Bits>
-DEVICE void fetch_side_by_side(const Input& input, const Grouping& grouping, u64 first_row) {
+DEVICE void fetch_interleaved(const Input& input, const Grouping& grouping, u64 first_row) {
   constexpr u32 IN_FLIGHT = 8;
   const u32 rows = blockDim.x / 32, mine = threadIdx.x & rows - 1;
   __syncthreads();
@@ -99,12 +99,12 @@ DEVICE void fetch_for_cluster(const Input& input, u64 first_row) {
   cluster_wait();
 }
 
-// Calls body(group, row's number, where its keys go) for each row. Rows that lie side by side are there
+// Calls body(group, row's number, where its keys go) for each row. Interleaved rows are there
 // already. Each row goes to `copies` neighbouring blocks.
 template <class Bits, class Body>
 DEVICE void for_each_row(const Input& input, const Grouping& grouping, const SmallDivisor& copies,
                          Body body) {
-  const bool by_cluster = grouping.side_by_side == LOADED_BY_CLUSTER, by_warps = grouping.threads == 32;
+  const bool by_cluster = grouping.interleaved == LOADED_BY_CLUSTER, by_warps = grouping.threads == 32;
   const u32 rows = by_warps ? blockDim.x / 32 : 1, mine = by_warps ? warp_id() : 0;
   uint4* const keys = dynamic_shared + mine * grouping.bytes / 16;
   const RankScratch group(grouping.threads, keys + grouping.key_bytes / 16);
@@ -114,8 +114,8 @@ DEVICE void for_each_row(const Input& input, const Grouping& grouping, const Sma
        first += u64{gridDim.x / copies} * rows) {
     if (by_cluster) {
       fetch_for_cluster<Bits>(input, first - behind);
-    } else if (grouping.side_by_side) {
-      fetch_side_by_side<Bits>(input, grouping, first);
+    } else if (grouping.interleaved) {
+      fetch_interleaved<Bits>(input, grouping, first);
     }
     if (first + mine < input.rows) body(group, first + mine, keys);
     group.sync();

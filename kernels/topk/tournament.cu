@@ -31,10 +31,10 @@ class Tournament {
     DEVICE u32 column(u32 i) const { return i >> column_shift & column_mask; }
   };
 
-  DEVICE Cells cells(u32 columns, bool side_by_side) const {
+  DEVICE Cells cells(u32 columns, bool interleaved) const {
     const u32 log_columns = bit_width(columns - 1);
-    return side_by_side ? Cells{columns << p.log_rows, 0, width - 1, p.log_rows, ~0u}
-                        : Cells{rows << log_columns, log_columns, ~0u, 0, (1u << log_columns) - 1};
+    return interleaved ? Cells{columns << p.log_rows, 0, width - 1, p.log_rows, ~0u}
+                       : Cells{rows << log_columns, log_columns, ~0u, 0, (1u << log_columns) - 1};
   }
 
   // A cell that does not exist stands for the nearest one that does.
@@ -66,7 +66,7 @@ class Tournament {
 
   // The block loads all its rows together, with neighbouring threads on neighbouring rows. Whole lines keep
   // more bytes in flight.
-  DEVICE void fetch_side_by_side(u64 blocks_first_row) const {
+  DEVICE void fetch_interleaved(u64 blocks_first_row) const {
     constexpr int IN_FLIGHT = sizeof(Bits) < 8 ? 32 : 16;
     const u32 loaded = threadIdx.x & WARPS * width - 1, step = 32 >> p.log_rows;
     if (blocks_first_row + loaded >= p.input.rows) return;
@@ -190,9 +190,9 @@ class Tournament {
   DEVICE void run() {
     for (u64 first = u64{blockIdx.x} * WARPS << p.log_rows; first < p.input.rows;
          first += u64{gridDim.x} * WARPS << p.log_rows) {
-      if (p.side_by_side) {
+      if (p.interleaved) {
         __syncthreads();
-        fetch_side_by_side(first);
+        fetch_interleaved(first);
         __syncthreads();
       }
       first_row = first + (warp << p.log_rows);
@@ -200,7 +200,7 @@ class Tournament {
       rows = lesser<u64>(p.input.rows - first_row, width);
       row = Row<Bits>::of(p.input, first_row + lesser(mine, rows - 1));
       if (mine >= rows) row.n = 0;
-      if (!p.side_by_side) p.in_packets ? fetch<uint4>(16) : fetch<Bits>(p.input.reduced.strides[0]);
+      if (!p.interleaved) p.in_packets ? fetch<uint4>(16) : fetch<Bits>(p.input.reduced.strides[0]);
       __syncwarp();
       build();
       if (lane_id() < rows) play();

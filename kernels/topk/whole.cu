@@ -20,7 +20,7 @@ DEVICE void block_for_each_row(const ChooseParams& p) {
 // A block loads several rows together, with neighbouring threads on neighbouring rows. Each row then has its
 // own warps.
 template <class Bits, class Chooser>
-DEVICE void side_by_side(const ChooseParams& p) {
+DEVICE void interleaved(const ChooseParams& p) {
   const u32 threads = p.grouping.threads, log_threads = bit_width(threads - 1),
             rows = blockDim.x >> log_threads;
   const auto chooser_of = [&](u32 group) {
@@ -55,13 +55,13 @@ DEVICE void with_short_runs(const ChooseParams& p) {
 
 template <class Bits>
 DEVICE void across_with_long_runs(const ChooseParams& p) {
-  side_by_side<Bits, LongChooser<Bits, true>>(p);
+  interleaved<Bits, LongChooser<Bits, true>>(p);
 }
 
 // Only for groups of one warp.
 template <class Bits>
 DEVICE void across_with_short_runs(const ChooseParams& p) {
-  side_by_side<Bits, ShortChooser<Bits>>(p);
+  interleaved<Bits, ShortChooser<Bits>>(p);
 }
 
 KERNEL_FOR_EACH_WIDTH(topk_whole_long, ChooseParams, with_long_runs, 1024)

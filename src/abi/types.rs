@@ -27,7 +27,7 @@ pub const FERROSTAT_U16: ferrostat_dtype = 10;
 pub const FERROSTAT_U32: ferrostat_dtype = 11;
 pub const FERROSTAT_U64: ferrostat_dtype = 12;
 
-/// Flag for any operation: use plain launches that are the same on every GPU, with no cooperative launch
+/// Flag for any operation: use plain launches that are the same on every GPU, with no clusters
 /// and at most 48 KB of shared memory. FERROSTAT_PORTABLE=1 in the environment sets it for every call.
 pub const FERROSTAT_PORTABLE: u32 = 0x1;
 /// Flag for top-k, median and k-th value: indices are int32_t, not int64_t.

@@ -46,7 +46,7 @@ impl Device {
             sms: ask(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: ask(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             l2_bytes: ask(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?.into(),
-            cooperative: ask(CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)? != 0,
+            knows_sms: true,
             early_launch: capability >= 90 && driver.version >= CAPTURES_EARLY_LAUNCHES,
             clusters: capability >= 90,
             fast_doubles: matches!(capability, 80 | 90 | 100),

@@ -15,8 +15,8 @@ use std::ptr::null_mut;
 
 /// Context-independent kernels came with CUDA 12.0.
 const OLDEST_DRIVER: c_int = 12000;
-/// The blocks of a cooperative launch or a cluster cannot run at once here.
-const REFUSES_TOGETHER: [c_int; 3] = [720, 801, 912];
+/// The blocks of a cluster cannot run at once here.
+const REFUSES_CLUSTER: [c_int; 3] = [720, 801, 912];
 /// No image for this GPU, or one that this driver cannot read or compile, and what may lie behind it.
 const LACKS_KERNEL: [(c_int, &str); 6] = [
     (200, ""),
@@ -314,7 +314,7 @@ impl Driver {
         unsafe { call!(self, cuKernelGetFunction(&mut null_mut(), function.kernel)) }
     }
 
-    /// Returns false if the driver refuses a cooperative launch, or if clusters cannot run.
+    /// Returns false if clusters cannot run.
     ///
     /// # Safety
     /// `launch` is for `function`, and its addresses and the stream are valid in the current context.
@@ -323,10 +323,6 @@ impl Driver {
         // SAFETY: zeros are the attribute that is ignored.
         let mut attribute: CUlaunchAttribute = unsafe { std::mem::zeroed() };
         match launch.schedule {
-            Schedule::Cooperative => {
-                attribute.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
-                attribute.value.cooperative = 1;
-            }
             Schedule::Cluster(_) if !function.from_sm_90 => return Ok(false),
             Schedule::Cluster(blocks) => {
                 attribute.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
@@ -354,9 +350,7 @@ impl Driver {
         let mut parameter: *mut c_void = launch.parameters.as_ptr().cast_mut().cast();
         // SAFETY: the kernel takes one parameter, which the driver copies. The caller vouches for the rest.
         let code = unsafe { (self.cuLaunchKernelEx)(&config, function.kernel, &mut parameter, null_mut()) };
-        if matches!(launch.schedule, Schedule::Cooperative | Schedule::Cluster(_))
-            && REFUSES_TOGETHER.contains(&code)
-        {
+        if matches!(launch.schedule, Schedule::Cluster(_)) && REFUSES_CLUSTER.contains(&code) {
             return Ok(false);
         }
         self.check("cuLaunchKernelEx", code).map(|()| true)

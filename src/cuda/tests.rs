@@ -28,7 +28,7 @@ const fn card(capability: u32, sms: u32, shared_kb: u32, l2_mb: u64) -> Gpu {
         sms,
         shared_bytes: shared_kb << 10,
         l2_bytes: l2_mb << 20,
-        cooperative: true,
+        knows_sms: true,
         early_launch,
         clusters,
         fast_doubles: matches!(capability, 80 | 90 | 100),
@@ -49,7 +49,7 @@ const CARDS: [Gpu; 16] = [
     card(90, 1, 227, 1),
     card(90, 16, 227, 6),
     card(90, 132, 227, 50),
-    Gpu { cooperative: false, ..card(90, 114, 227, 50) },
+    Gpu { knows_sms: false, ..card(90, 114, 227, 50) },
     card(100, 148, 227, 126),
     card(110, 20, 227, 32),
     card(120, 188, 99, 128),
@@ -90,9 +90,6 @@ fn check_limits(launch: &Launch, gpu: &Gpu, is_first: bool) {
     assert!(launch.parameters.len() <= 4096);
     match launch.schedule {
         Schedule::Plain => {}
-        Schedule::Cooperative => {
-            assert!(gpu.cooperative && launch.blocks <= gpu.sms, "{} blocks", launch.blocks)
-        }
         Schedule::Cluster(blocks) => {
             assert!(gpu.clusters && blocks <= MOST_CLUSTER_BLOCKS && launch.blocks.is_multiple_of(blocks))
         }

@@ -1,4 +1,4 @@
-// How the threads of a warp, a block, a cluster and a grid wait for each other. As on a card, nobody waits
+// How the threads of a warp, a block and a cluster wait for each other. As on a card, nobody waits
 // for a thread that has ended.
 
 #include <algorithm>
@@ -83,18 +83,6 @@ bool meet_block(u32 name, u32 threads, bool vote) {
 }
 
 void poll() { poll_for("another block", CALLER); }
-
-void arrive_in_grid() {
-  if (!launch.is_cooperative) fail("a grid barrier in a launch that is not cooperative", CALLER);
-  running.block->grid_arrivals++;
-  launch.grid_arrivals++;
-  launch.has_progressed = true;
-}
-
-void await_grid() {
-  while (launch.grid_arrivals < u64{running.block->grid_arrivals} * launch.blocks)
-    poll_for("the grid", CALLER);
-}
 
 void arrive_in_cluster() {
   Cluster& cluster = *running.block->cluster;

@@ -49,7 +49,6 @@ const char* why_refused() {
   const Card& card = launch.card;
   if (launch.threads > launch.kernel->most_threads) return "more threads than its launch bounds allow";
   if (launch.shared_bytes > u32(card.shared_bytes)) return "more shared memory than the card has";
-  if (launch.is_cooperative && launch.blocks > u32(card.sms)) return "more cooperative blocks than SMs";
   if (card.capability < 90 && (launch.is_early || launch.cluster_blocks > 1)) return "a launch for sm_90";
   if (launch.cluster_blocks > 8 || launch.blocks % launch.cluster_blocks) return "a bad size of cluster";
   return nullptr;
@@ -96,7 +95,6 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = card.sms; break;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = card.shared_bytes; break;
     case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: *value = card.l2_bytes; break;
-    case CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH: *value = 1; break;
     default: return fault("a device attribute that the emulation lacks");
   }
   return CUDA_SUCCESS;
@@ -132,7 +130,6 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
             config->gridDimX,        config->blockDimX, config->sharedMemBytes};
   for (unsigned i = 0; i < config->numAttrs; i++) {
     switch (config->attrs[i].id) {
-      case CU_LAUNCH_ATTRIBUTE_COOPERATIVE: launch.is_cooperative = true; break;
       case CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: launch.is_early = true; break;
       case CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION:
         launch.cluster_blocks = config->attrs[i].value.clusterDim.x;

@@ -72,7 +72,7 @@ struct Barrier {
 };
 
 struct Block {
-  u32 index, alive, grid_arrivals = 0;
+  u32 index, alive;
   struct Cluster* cluster;
   std::vector<Warp> warps;
   Barrier barriers[16];
@@ -91,10 +91,9 @@ struct Launch {
   const Kernel* kernel;
   Region parameters;
   u32 blocks, threads, shared_bytes, cluster_blocks = 1;
-  bool is_cooperative = false, is_early = false;
+  bool is_early = false;
   // Launches are numbered. Those from `overlaps_from` on may run at the same time as this one.
   u64 number = 0, overlaps_from = 0;
-  u64 grid_arrivals = 0;
   // Whether global memory has changed or a thread has ended, since the scheduler last looked.
   bool has_progressed = false;
   std::string fault;

@@ -150,8 +150,7 @@ void run_launch() {
   std::shuffle(waiting.begin(), waiting.end(), std::minstd_rand(random_bits()));
   // Half of the launches that an idle card could hold at once find it idle.
   const bool is_idle = launch.blocks <= u32(launch.card.sms) && random_bits() % 2;
-  size_t room =
-      launch.is_cooperative || is_idle ? waiting.size() : 1 + random_bits() % MOST_RESIDENT_CLUSTERS;
+  size_t room = is_idle ? waiting.size() : 1 + random_bits() % MOST_RESIDENT_CLUSTERS;
   if (fixed_room) room = fixed_room;
   patience = random_bits() % 2 ? 0xffff : 0xff;
   free_stacks.clear();

@@ -271,7 +271,7 @@ pub struct NormParams {
     pub strides: [Strides; 7],
 }
 
-/// A copy of planes of `height` rows of `width` elements. In the output, a row's elements lie side by side.
+/// A copy of planes of `height` rows of `width` elements. In the output, a row's elements are contiguous.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct RelayoutParams {

@@ -71,7 +71,7 @@ pub struct Input {
     pub n: u64,
     pub lengths: u64,
     pub wide_lengths: u32,
-    /// Whether a row's elements lie side by side.
+    /// Whether a row's elements are contiguous.
     pub contiguous: u32,
     pub order: Order,
     pub kept: Layout,
@@ -104,7 +104,7 @@ pub struct Grouping {
     /// The row's keys come first, then the group's scratch.
     pub key_bytes: u32,
     /// 0, or who loads rows together, because they are neighbours in memory.
-    pub side_by_side: u32,
+    pub interleaved: u32,
 }
 
 pub const LOADED_BY_BLOCK: u32 = 1;

@@ -89,7 +89,7 @@ pub struct TournamentParams {
     /// What a row is loaded in: packets, or single values.
     pub pieces: u32,
     pub in_packets: u32,
-    pub side_by_side: u32,
+    pub interleaved: u32,
     /// The rows that a warp takes, as a logarithm.
     pub log_rows: u32,
     /// Packets from one row's tree to the next.

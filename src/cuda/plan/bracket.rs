@@ -20,7 +20,7 @@ const SHORTEST_ROW: u64 = 2048;
 /// A share of the workspace. Any plan divides what there is, and gives the candidates' lists the rest.
 pub struct Bracket {
     dtype: DType,
-    side_by_side: bool,
+    interleaved: bool,
     patience: u32,
     misses: u64,
     start: u64,
@@ -74,14 +74,14 @@ impl Bracket {
         }
         let bytes = workspace_share(rows) - spared;
         // The kernels for interleaved rows count in 32 bits.
-        let side_by_side = rows::lie_side_by_side(rows) && rows.n() < 1 << 31;
+        let interleaved = rows::are_interleaved(rows) && rows.n() < 1 << 31;
         let patience = team::patience(rows);
-        Some(Self { dtype: rows.dtype, side_by_side, patience, misses, start: arena.take(bytes), bytes })
+        Some(Self { dtype: rows.dtype, interleaved, patience, misses, start: arena.take(bytes), bytes })
     }
 
     /// The targets that one pass can look for.
     pub fn most_targets(&self) -> u64 {
-        if self.side_by_side { 1 } else { MOST_BRACKETS.into() }
+        if self.interleaved { 1 } else { MOST_BRACKETS.into() }
     }
 
     fn teams(&self, gpu: &Gpu, input: &Input, counter_bytes: u64, static_bytes: u64) -> Teams {
@@ -104,7 +104,7 @@ impl Bracket {
 
     /// Whether a warp sweeps each row, and so can keep its survivors.
     pub fn sweeps(&self, input: &Input) -> bool {
-        !self.side_by_side || input.lengths != 0
+        !self.interleaved || input.lengths != 0
     }
 
     pub fn launches(

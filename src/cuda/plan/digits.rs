@@ -43,7 +43,7 @@ fn most_targets(problem: &Select, gpu: &Gpu) -> u64 {
 /// Whether shared memory holds so few targets that one bracket for all of them beats several launches.
 pub fn are_cramped(problem: &Select, gpu: &Gpu) -> bool {
     problem.rows.dtype.size() >= 4
-        && !rows::lie_side_by_side(&problem.rows)
+        && !rows::are_interleaved(&problem.rows)
         && most_targets(problem, gpu) < problem.target.count().min(MOST_BRACKETS.into())
 }
 
@@ -63,7 +63,7 @@ impl Digits {
     pub fn new(problem: &Select, gpu: &Gpu) -> Option<Self> {
         let (rows, most_targets) = (&problem.rows, most_targets(problem, gpu));
         let shared_bytes = u64::from(gpu.shared_bytes).saturating_sub(static_bytes(rows.dtype));
-        let teams = if rows::lie_side_by_side(rows) { rows.count().div_ceil(32) } else { rows.count() };
+        let teams = if rows::are_interleaved(rows) { rows.count().div_ceil(32) } else { rows.count() };
         // The kernel counts in 32 bits, and each team is at least one block.
         let fits = rows.reduced.len() == 1 && rows.n() <= 1 << 31 && teams <= 1 << 30;
         if !fits || most_targets == 0 {

@@ -38,7 +38,8 @@ pub struct Gpu {
     /// The most shared memory that one block can have.
     pub shared_bytes: u32,
     pub l2_bytes: u64,
-    pub cooperative: bool,
+    /// Whether `sms` is the card's own count, so that a plan can rely on holding data in all of them.
+    pub knows_sms: bool,
     pub early_launch: bool,
     pub clusters: bool,
     /// Float64 runs at half the rate of float32, not a small fraction of it.
@@ -51,7 +52,7 @@ impl Gpu {
         sms: 128,
         shared_bytes: 48 << 10,
         l2_bytes: 0,
-        cooperative: false,
+        knows_sms: false,
         early_launch: false,
         clusters: false,
         fast_doubles: false,
@@ -61,8 +62,6 @@ impl Gpu {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Schedule {
     Plain,
-    /// All blocks run at once, and so may wait for each other.
-    Cooperative,
     /// May start before the previous launch ends. The kernel waits for it before it touches memory.
     Early,
     /// So many neighbouring blocks run at once, and may read each other's shared memory.

@@ -23,23 +23,23 @@ impl OnChip {
         if key_bytes > gpu.shared_bytes.into() {
             return None;
         }
-        let fit = |threads: u64, rows_per_block: u64, side_by_side: bool| {
+        let fit = |threads: u64, rows_per_block: u64, interleaved: bool| {
             let scratch = u64::from(SCRATCH_HEADER_BYTES)
                 + threads / 32 * u64::from(SCRATCH_WARP_BYTES)
                 + (8 * threads).min(MOST_BINS.into()) * 4
                 + threads * u64::from(LIST_BYTES_PER_THREAD);
-            // Whole lines suit asynchronous copies. An odd number of packets puts side-by-side rows in different banks.
-            let bytes = (key_bytes + scratch).next_multiple_of(128) + if side_by_side { 16 } else { 0 };
+            // Whole lines suit asynchronous copies. An odd number of packets puts interleaved rows in different banks.
+            let bytes = (key_bytes + scratch).next_multiple_of(128) + if interleaved { 16 } else { 0 };
             let fits = bytes * rows_per_block <= gpu.shared_bytes.into() && keys <= threads * KEYS_PER_THREAD;
             let grouping = Grouping {
                 threads: threads as u32,
                 bytes: bytes as u32,
                 key_bytes: key_bytes as u32,
-                side_by_side: if side_by_side { LOADED_BY_BLOCK } else { 0 },
+                interleaved: if interleaved { LOADED_BY_BLOCK } else { 0 },
             };
             fits.then_some(Self { grouping, rows_per_block: rows_per_block as u32 })
         };
-        let across = rows::lie_side_by_side(rows);
+        let across = rows::are_interleaved(rows);
         // A warp for each row is faster, as long as it can hold one.
         let by_cluster = across && gpu.clusters && keys > 32 * KEYS_PER_THREAD;
         if across && !by_cluster {
@@ -61,14 +61,14 @@ impl OnChip {
                 .or_else(|| fit(threads, 1, false))
         })?;
         if by_cluster {
-            chip.grouping.side_by_side = LOADED_BY_CLUSTER;
+            chip.grouping.interleaved = LOADED_BY_CLUSTER;
         }
         Some(chip)
     }
 
     pub fn launch(&self, rows: &Rows, gpu: &Gpu, input: Input, targets: Targets) -> Launch {
         let Self { grouping, rows_per_block } = *self;
-        let (together, schedule) = match grouping.side_by_side {
+        let (together, schedule) = match grouping.interleaved {
             LOADED_BY_CLUSTER => (MOST_CLUSTER_BLOCKS, Schedule::Cluster(MOST_CLUSTER_BLOCKS)),
             _ => (1, Schedule::Plain),
         };

@@ -92,7 +92,7 @@ impl Radix {
             return None;
         }
         let (room, key_bits) = (room.min(MOST_BYTES), 8 * size as u32);
-        let width = if rows::lie_side_by_side(&problem.rows) {
+        let width = if rows::are_interleaved(&problem.rows) {
             (SECTOR_BYTES / size).min(rows.next_power_of_two())
         } else {
             1

@@ -66,7 +66,7 @@ fn takes_few_turns(problem: &Select, cx: &Context) -> bool {
     // SMs that would be idle take some of a launch's q.
     let is_from_host = quantiles(problem).is_some_and(|quantiles| quantiles.on_host);
     let most_copies = if is_from_host { MOST_HOST_Q as u64 / 2 } else { sms };
-    let copies = if rows::lie_side_by_side(rows) { 1 } else { (sms / rows.count()).clamp(1, most_copies) };
+    let copies = if rows::are_interleaved(rows) { 1 } else { (sms / rows.count()).clamp(1, most_copies) };
     let (few, values) = tuning.lone_sort_turns;
     let alone = if rows.count() <= 2 * sms {
         few * rows.dtype.size().div_ceil(4) + rows.n() / values
@@ -83,7 +83,7 @@ fn are_many(problem: &Select, cx: &Context) -> bool {
 }
 
 fn sort(problem: &Select, cx: &Context, plan: &mut Plan) -> Option<()> {
-    let (rows, interleaved) = (&problem.rows, rows::lie_side_by_side(&problem.rows));
+    let (rows, interleaved) = (&problem.rows, rows::are_interleaved(&problem.rows));
     let block = BlockSort::new(rows.count(), rows.n(), rows.dtype.size(), interleaved, cx.gpu)?;
     let room = room_for_q(quantiles(problem)?, &mut plan.arena);
     let launch = |targets| {

@@ -50,7 +50,7 @@ pub fn input(rows: &Rows, order: Order) -> Input {
 }
 
 /// Whether neighbouring rows are closer in memory than a row's neighbouring elements.
-pub fn lie_side_by_side(rows: &Rows) -> bool {
+pub fn are_interleaved(rows: &Rows) -> bool {
     rows.count() > 1
         && rows.reduced.len() == 1
         && rows.kept.innermost().stride.abs() < rows.reduced.innermost().stride.abs()

@@ -35,7 +35,7 @@ impl Spread {
     /// A block lists up to `listed` of its positions.
     pub fn new(rows: &Rows, teams: u64, listed: u64, gpu: &Gpu) -> Option<Self> {
         let (n, room) = (rows.n(), MOST_BLOCKS.min(gpu.sms.into()) / teams);
-        if !gpu.cooperative || teams > MOST_TEAMS || room < 2 {
+        if !gpu.knows_sms || teams > MOST_TEAMS || room < 2 {
             return None;
         }
         let stretch = n.div_ceil(room).max(shortest_stretch(rows)).next_multiple_of(128);

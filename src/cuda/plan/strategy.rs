@@ -46,11 +46,11 @@ pub struct Workspace {
 
 /// More SMs than any card has, so that whatever can spread over a real card does here.
 const LARGEST: Gpu =
-    Gpu { sms: 255, shared_bytes: 227 << 10, cooperative: true, clusters: true, ..Gpu::PORTABLE };
+    Gpu { sms: 255, shared_bytes: 227 << 10, knows_sms: true, clusters: true, ..Gpu::PORTABLE };
 /// With the portable plan, they take every way that a real card does.
 const REFERENCE_CARDS: [Gpu; 4] = [
     LARGEST,
-    Gpu { cooperative: false, ..LARGEST },
+    Gpu { knows_sms: false, ..LARGEST },
     Gpu { shared_bytes: 99 << 10, clusters: false, ..LARGEST },
     Gpu { shared_bytes: 64 << 10, clusters: false, ..LARGEST },
 ];

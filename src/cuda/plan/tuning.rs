@@ -162,7 +162,7 @@ impl Point {
     pub fn of(problem: &Select) -> Self {
         let rows = &problem.rows;
         Self {
-            interleaved: rows::lie_side_by_side(rows),
+            interleaved: rows::are_interleaved(rows),
             value_bytes: rows.dtype.size(),
             targets: problem.target.count(),
             rows: rows.count(),

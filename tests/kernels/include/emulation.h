@@ -42,8 +42,6 @@ enum Collective { SYNC, SHUFFLE, BALLOT, MATCH, LEAST, SUM };
 uint64_t meet_warp(Collective, unsigned mask, uint64_t value = 0, unsigned from_lane = 0);
 // With 0 threads it waits for all that have not ended. Returns whether any has voted.
 bool meet_block(unsigned name = 0, unsigned threads = 0, bool vote = false);
-void arrive_in_grid();
-void await_grid();
 void arrive_in_cluster();
 void await_cluster();
 void await_previous_launch();

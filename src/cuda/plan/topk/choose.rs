@@ -63,7 +63,7 @@ impl Choose {
                 // The launch for the first level can write the second too, if that has short enough chunks.
                 if depth > 1
                     && log_span(size) >= log_chunk + shortest
-                    && !rows::lie_side_by_side(&problem.rows)
+                    && !rows::are_interleaved(&problem.rows)
                 {
                     log_chunks[1] = log_chunk.min(log_span(size) - log_chunk);
                 }
@@ -87,13 +87,13 @@ impl Choose {
         let list_bytes =
             most_chosen(problem, depth) * 2 * position_lists + if depth > 0 { 8 * problem.k } else { 0 };
         // With an SM for each row, loading rows together would only leave some idle.
-        let side_by_side = depth == 0 && rows > sms && rows::lie_side_by_side(&problem.rows);
+        let interleaved = depth == 0 && rows > sms && rows::are_interleaved(&problem.rows);
         let fit = |run: Run| {
             let (threads, key_bytes) = (run.threads(keys), (keys * dtype.size()).next_multiple_of(128));
-            // Whole lines suit asynchronous copies. An odd number of packets puts side-by-side rows in different banks.
+            // Whole lines suit asynchronous copies. An odd number of packets puts interleaved rows in different banks.
             let bytes = (key_bytes + run.panel_bytes(threads) + list_bytes).next_multiple_of(128)
-                + if side_by_side { 16 } else { 0 };
-            let wanted = if side_by_side {
+                + if interleaved { 16 } else { 0 };
+            let wanted = if interleaved {
                 // Enough rows to use whole sectors. A block has barriers for 15 groups of several warps.
                 (32 / dtype.size())
                     .min(if threads > 32 { 8 } else { 32 })
@@ -106,7 +106,7 @@ impl Choose {
                 threads: threads as u32,
                 bytes: bytes as u32,
                 key_bytes: key_bytes as u32,
-                side_by_side: if side_by_side { LOADED_BY_BLOCK } else { 0 },
+                interleaved: if interleaved { LOADED_BY_BLOCK } else { 0 },
             };
             Some(Self {
                 run,
@@ -121,7 +121,7 @@ impl Choose {
         let (long, short) = (fit(Run::long(dtype))?, Run::short(dtype));
         let threads = short.threads(keys);
         let has_room = threads <= 512 && rows <= sms * SM_THREADS / threads;
-        Some(if threads == 32 || (has_room && !side_by_side) { fit(short).unwrap_or(long) } else { long })
+        Some(if threads == 32 || (has_room && !interleaved) { fit(short).unwrap_or(long) } else { long })
     }
 
     pub fn levels(&self, problem: &TopK, arena: &mut Arena) -> [Level; MOST_LEVELS] {
@@ -175,13 +175,13 @@ impl Choose {
             p.levels[0].address = 0;
         } else if depth > 0 {
             let fits_span = self.log_chunks[0] + self.log_chunks[1] <= log_span(problem.rows.dtype.size());
-            let writes_next = depth > 1 && fits_span && !rows::lie_side_by_side(&problem.rows);
+            let writes_next = depth > 1 && fits_span && !rows::are_interleaved(&problem.rows);
             launches.push(self.write_level(problem, &p, 1, writes_next));
             let rest = 2 + u32::from(writes_next)..=depth;
             launches.extend(rest.map(|depth| self.write_level(problem, &p, depth, false)));
         }
         let module = if depth == 0 { &kernels::TOPK_WHOLE } else { &kernels::TOPK_DESCEND };
-        let variant = if grouping.side_by_side != 0 { "across_" } else { "" };
+        let variant = if grouping.interleaved != 0 { "across_" } else { "" };
         let kernel = module.variant(&[variant, run.name, rows::width(problem.rows.dtype)]);
         // A GPU starts blocks more slowly than it gets through the shortest rows, so each of those takes several.
         let most_blocks = if threads * run.keys <= 256 { 4 * at_once } else { u64::MAX };
@@ -200,7 +200,7 @@ impl Choose {
         // Single keys go to scattered parts of sectors, but whole packets leave fewer threads.
         let packets = input.rows * levels[0].pitch / 16;
         let writes_packets = packets >= FEWEST_PACKETS;
-        let (variant, spans, blocks) = if depth == 1 && rows::lie_side_by_side(&problem.rows) {
+        let (variant, spans, blocks) = if depth == 1 && rows::are_interleaved(&problem.rows) {
             let threads = if writes_packets { packets } else { input.rows * self.length(problem, 1) };
             ("across_", input.rows, threads.div_ceil(STREAM_THREADS.into()))
         } else {

@@ -20,7 +20,7 @@ pub struct Cluster {
 impl Cluster {
     pub fn new(problem: &TopK, gpu: &Gpu) -> Option<Self> {
         let (rows, n, run) = (problem.rows.count(), problem.rows.n(), Run::long(problem.rows.dtype));
-        if !gpu.clusters || rows > MAX_BLOCKS / MOST_BLOCKS || rows::lie_side_by_side(&problem.rows) {
+        if !gpu.clusters || rows > MAX_BLOCKS / MOST_BLOCKS || rows::are_interleaved(&problem.rows) {
             return None;
         }
         // A few rows spread over as many SMs as they can. For more, two blocks to an SM do the most work.

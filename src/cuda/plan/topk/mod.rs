@@ -73,7 +73,7 @@ fn prefers_sort(problem: &TopK, cx: &Context) -> bool {
 
 fn sort(problem: &TopK, cx: &Context, plan: &mut Plan) -> Option<()> {
     let rows = &problem.rows;
-    let interleaved = rows::lie_side_by_side(rows) || problem.inner > 1;
+    let interleaved = rows::are_interleaved(rows) || problem.inner > 1;
     let block = BlockSort::new(rows.count(), rows.n(), rows.dtype.size(), interleaved, cx.gpu)?;
     plan.add(|| [sort::in_block(block, problem, input(problem), results(problem), Zeroable::zeroed())]);
     Some(())
@@ -101,7 +101,7 @@ fn prefers_spread(problem: &TopK, cx: &Context) -> bool {
     let (rows, tuning) = (&problem.rows, &cx.tuning.topk);
     problem.k >= tuning.spread_min_k.get(problem.sorted)
         && rows.n() >= tuning.spread_min_row
-        && !rows::lie_side_by_side(rows)
+        && !rows::are_interleaved(rows)
 }
 
 fn spread(problem: &TopK, cx: &Context, plan: &mut Plan) -> Option<()> {
@@ -122,9 +122,8 @@ fn spread(problem: &TopK, cx: &Context, plan: &mut Plan) -> Option<()> {
 fn prefers_chunks(problem: &TopK, cx: &Context) -> bool {
     let (rows, n, tuning) = (&problem.rows, problem.rows.n(), &cx.tuning.topk);
     let spares_most = n >= tuning.chunks_min_row && problem.k <= n / tuning.chunks_min_values_per_result;
-    let are_few_and_short = || {
-        n <= tuning.whole_max_row && rows.count() <= tuning.whole_max_rows && !rows::lie_side_by_side(rows)
-    };
+    let are_few_and_short =
+        || n <= tuning.whole_max_row && rows.count() <= tuning.whole_max_rows && !rows::are_interleaved(rows);
     spares_most && !are_few_and_short()
 }
 

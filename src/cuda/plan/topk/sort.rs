@@ -44,7 +44,7 @@ pub fn in_block(
     results: Results,
     entries: Entries,
 ) -> Launch {
-    let interleaved = entries.keys == 0 && rows::lie_side_by_side(&problem.rows);
+    let interleaved = entries.keys == 0 && rows::are_interleaved(&problem.rows);
     let p = SortRowsParams {
         input,
         results,

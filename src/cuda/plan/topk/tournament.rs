@@ -48,7 +48,7 @@ impl Tournament {
         let own = rows_per_sm * (stepping + k + (n * size).div_ceil(16)) + steps * cycles.step_wait;
 
         let choosing = if n <= cycles.block_short_row { cycles.block_short } else { cycles.block_long };
-        let loading = if rows::lie_side_by_side(&problem.rows) { cycles.block_interleaved } else { 0 };
+        let loading = if rows::are_interleaved(&problem.rows) { cycles.block_interleaved } else { 0 };
         let sorting = if problem.sorted {
             (k * k / cycles.sort_pairs_per_cycle).min(cycles.sort_per_result * k)
         } else {
@@ -67,7 +67,7 @@ impl Tournament {
             results,
             pieces: if in_packets { row_bytes / 16 } else { input.n } as u32,
             in_packets: in_packets.into(),
-            side_by_side: rows::lie_side_by_side(&problem.rows).into(),
+            interleaved: rows::are_interleaved(&problem.rows).into(),
             log_rows: self.log_rows,
             pitch: self.pitch as u32,
             levels: self.levels,

@@ -1,4 +1,4 @@
-"""Batchnorm with fewer multiprocessors to be had than the card reports: it ends, and gives the same bits."""
+"""With fewer multiprocessors to be had than the card reports, a call ends, and gives the same bits."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ import pytest
 from . import emulated
 from .batchnorm import BatchNorm
 from .job import Job, same_bits
+from .selection import Median, Quantile, TopK
 from .test_batchnorm_range import case_of
 
 # Blocks share each one's slices: a single slice with a short last packet, a relay of many channels' sums, many
@@ -19,6 +20,15 @@ CASES = [
     BatchNorm((17_000, 40), dtype="f16", relu=True, residual="dense", in_place="input"),
     BatchNorm((2, 5, 40_000)),
     case_of((1, 5, 70_000), "f32", (1.0, 1.0, 1e30, 1.0), in_place="input"),
+]
+# Each kernel whose blocks answer a roll call. Some have more rows than a few blocks can take at once.
+SELECTIONS = [
+    Median((200_001,), index_dtype="i64"),
+    TopK((300_001,), 6000, unsorted=True),
+    Median((5, 200_001), axes=(1,), dtype="u8"),
+    Median((5, 180_001), axes=(1,), index_dtype="i64"),
+    Quantile((2, 200_001), 3, axes=(1,), dtype="f64"),
+    TopK((900_001,), 9000, unsorted=True),
 ]
 
 HOLD = """
@@ -47,6 +57,18 @@ def test_any_number_of_resident_blocks(card: str, case: BatchNorm) -> None:
             job = Job(backend, case)
             job.launch()
             same_outputs(job, first)
+    finally:
+        fix_room(0)
+
+
+@pytest.mark.emulation
+@pytest.mark.parametrize("blocks", [1, 3, 17])
+@pytest.mark.parametrize("case", SELECTIONS)
+def test_the_blocks_that_come_select(case, blocks):
+    backend, fix_room = emulated.Emulated("H100:24"), emulated.driver().emulation_fix_room
+    try:
+        fix_room(blocks)
+        case.run(backend)
     finally:
         fix_room(0)
 
@@ -82,3 +104,16 @@ def test_another_stream_holds_most_of_the_card(gpu_backend: Any, case: BatchNorm
         job.launch()
         gpu_backend.synchronize()
     same_outputs(job, first)
+
+
+@pytest.mark.parametrize("spared", [1, 5])
+@pytest.mark.parametrize("case", [*SELECTIONS, Median((5, 1_000_001), axes=(1,), index_dtype="i64")])
+def test_selection_beside_a_stream_that_holds_most_of_the_card(gpu_backend, case, spared):
+    if emulated.CHOSEN:
+        pytest.skip("the emulation has no streams")
+    case.run(gpu_backend)  # Loading a kernel waits for the card.
+    job = Job(gpu_backend, case)
+    with holding_all_but(spared, gpu_backend):
+        job.launch()
+        gpu_backend.synchronize()
+    job.verify()
