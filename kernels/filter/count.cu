@@ -28,8 +28,6 @@ struct Tile {
   u32 room[3];
   // The address of place 0 if all places lie inside the image and the strides fit 32 bits, or else 0.
   u64 origin;
-  // Bit r says whether some count starts in the r-th round of sets.
-  u32 starts;
 };
 
 DEVICE Tile tile_at(const CountFilterParams& p, u64 number) {
@@ -48,7 +46,6 @@ DEVICE Tile tile_at(const CountFilterParams& p, u64 number) {
     is_inside &= w.axes[i].stride == int(w.axes[i].stride);
   }
   if (!is_inside) tile.origin = 0;
-  tile.starts = p.skip_quads == 0;
   return tile;
 }
 
@@ -56,15 +53,14 @@ DEVICE Tile tile_at(const CountFilterParams& p, u64 number) {
 template <class Key, bool GATHERS>
 struct CountTile {
   using E = Elements<Key>;
-  static constexpr u32 DONE = ~0u, QUAD_SHIFT = 25, LEFT = (1 << QUAD_SHIFT) - 1;
+  static constexpr u32 DONE = ~0u;
 
   const CountFilterParams& p;
   const Windows& w;
-  Tile& tile;
+  const Tile& tile;
   Key* keys;
   u32* order;
-  // For each output DONE, or how many more values of its window precede the answer. Above those is the quad
-  // of the order at which that count starts.
+  // For each output, how many more values of its window precede the answer, or DONE.
   u32* remaining;
   // Of each gathered key, its place in the tile.
   u32* places;
@@ -138,23 +134,20 @@ struct CountTile {
     const auto both = [](uint4 a, uint4 b) { return uint4{a.x & b.x, a.y & b.y, a.z & b.z, a.w & b.w}; };
     bool goes_on = false;
     for (u32 output = threadIdx.x; output < volume(p.outputs); output += blockDim.x) {
-      const u32 state = remaining[output];
-      // DONE's quad is beyond all rounds.
-      int quad = greater<int>((state >> QUAD_SHIFT) - first / 128, 0);
-      if (quad >= SET_QUADS) continue;
+      u32 left = remaining[output];
+      if (left == DONE) continue;
       const Point at = point_at(output, p.outputs);
       const uint4 *xs = scratch + at.x, *ys = scratch + p.outputs[0].value + at.y;
       const uint4* zs = scratch + p.outputs[0].value + p.outputs[1].value + at.z;
-      u32 left = state & LEFT;
+      int quad = 0;
       uint4 window;
 #pragma unroll
-      for (int step = 0; step < SET_QUADS; step++) {
+      for (; quad < SET_QUADS; quad++) {
         window = both(xs[quad * p.set_pitch], ys[quad * p.set_pitch]);
         if (HAS_DEPTH) window = both(window, zs[quad * p.set_pitch]);
         const u32 members = __popc(window.x) + __popc(window.y) + __popc(window.z) + __popc(window.w);
         if (members > left) break;
         left -= members;
-        if (++quad == SET_QUADS) break;
       }
       if (quad < SET_QUADS) answer(at, first + 128 * quad + nth_bit(window, left));
       remaining[output] = quad < SET_QUADS ? DONE : left;
@@ -164,62 +157,13 @@ struct CountTile {
   }
 
   DEVICE bool count_boxes(u32 count) const {
-    u32 rounds = tile.starts;
-    for (u32 first = 0; first < count && rounds; first += 128 * SET_QUADS, rounds >>= 1) {
-      if (!(rounds & 1)) continue;
+    for (u32 first = 0; first < count; first += 128 * SET_QUADS) {
       make_sets(first, count);
       __syncthreads();
-      if (__syncthreads_or(w.axis_count > 2 ? count_sets<true>(first) : count_sets<false>(first)))
-        rounds |= 2;
+      const bool goes_on = w.axis_count > 2 ? count_sets<true>(first) : count_sets<false>(first);
+      if (!__syncthreads_or(goes_on)) return false;
     }
-    return rounds;
-  }
-
-  // Starts each count at the last of some evenly spaced marks in the order that does not pass its answer. A
-  // row of the tile is a word, whose bits say which of its values precede a mark, and a thread slides down a
-  // column.
-  DEVICE void skip_ahead() const {
-    const u32 width = p.outputs[0].value, rows = p.values[1].value, height = w.axes[1].size.value;
-    const u32 spacing = 128 * p.skip_quads, marks = (volume(p.values) - 1) / spacing;
-    u32* const halves = reinterpret_cast<u32*>(scratch);
-    for (u32 i = threadIdx.x; i < 2 * marks * rows; i += blockDim.x) halves[i] = 0;
-    __syncthreads();
-#pragma unroll 1
-    for (u32 mark = 0, i = threadIdx.x; i < marks * spacing; i += blockDim.x) {
-      while (i >= (mark + 1) * spacing) mark++;
-      const u32 place = place_of(i), y = place / p.values[0], x = place - y * p.values[0].value;
-      atomicOr(&halves[2 * (mark * rows + y) + x / 32], 1u << x % 32);
-    }
-    __syncthreads();
-    for (u32 i = threadIdx.x; i < 2 * rows; i += blockDim.x) {
-      for (u32 mark = 0, so_far = 0; mark < marks; mark++)
-        halves[2 * mark * rows + i] = so_far |= halves[2 * mark * rows + i];
-    }
-    __syncthreads();
-    const u32 window = ~0u >> 32 - w.axes[0].size.value;
-    for (u32 task = threadIdx.x; task < marks * width; task += blockDim.x) {
-      const u32 mark = task / p.outputs[0], x = task - mark * width;
-      const u64* const words = reinterpret_cast<const u64*>(halves) + mark * rows;
-      const auto members_in = [&](u32 row) { return __popc(u32(words[row] >> x) & window); };
-      // A later mark's state is the greater, and DONE the greatest.
-      const u32 at_mark = (mark + 1) * p.skip_quads << QUAD_SHIFT;
-      int left = w.rank;
-#pragma unroll 4
-      for (u32 row = 0; row + 1 < height; row++) left -= members_in(row);
-#pragma unroll 4
-      for (u32 y = 0; y < p.outputs[1].value; y++) {
-        left -= members_in(y + height - 1);
-        if (left >= 0) atomicMax(&remaining[y * width + x], at_mark + left);
-        left += members_in(y);
-      }
-    }
-    __syncthreads();
-    u32 own = 0;
-    for (u32 output = threadIdx.x; output < volume(p.outputs); output += blockDim.x) {
-      own |= 1u << (remaining[output] >> QUAD_SHIFT) / SET_QUADS;
-    }
-    if (own & ~peek(tile.starts)) atomicOr(&tile.starts, own);
-    __syncthreads();
+    return true;
   }
 
   // A warp takes 32 neighbouring outputs through the keys.
@@ -295,7 +239,6 @@ struct CountTile {
     open_outputs(w.rank);
     visit_tile(0, volume(p.values), [&](Key key, u32 place) { keys[place] = key; });
     sort(volume(p.values));
-    if (p.skip_quads) skip_ahead();
     count_off(volume(p.values));
   }
 

@@ -18,7 +18,7 @@ struct NetworkTile {
   static constexpr int PITCH = (COLUMNS + 3) / 4, TURNS = (LINES + WARPS - 1) / WARPS;
 
   // Sums take more instructions, and the largest network would outgrow the instruction cache.
-  static constexpr int BY_SUMS = SIDE > 9 ? 1 : 3;
+  static constexpr int BY_SUMS = SIDE > 9 ? 2 : 3;
 
   struct Shared {
     // Column x is at [x % 4][x / 4], so that neighbouring lanes meet different banks.

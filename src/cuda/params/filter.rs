@@ -124,9 +124,6 @@ pub struct CountFilterParams {
     pub last_bit: u32,
     /// From one quad's sets to the next quad's.
     pub set_pitch: u32,
-    /// 0, or the quads of 128 values between the marks that a count may start at.
-    pub skip_quads: u32,
-    pub unused: u32,
 }
 
 /// What was left out of the middle that a stretch's windows share.

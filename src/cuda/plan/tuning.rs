@@ -30,9 +30,6 @@ pub struct CountCosts {
     /// For each pair of a value and an output.
     pub box_bit: f64,
     pub footprint_bit: f64,
-    /// The same for a box whose count starts at a mark, and the quads of 128 values between two marks.
-    pub skipped_bit: f64,
-    pub skip_quads: u64,
     /// For each output of a box.
     pub answer: f64,
 }
@@ -254,10 +251,8 @@ pub static TUNING: Tuning = Tuning {
             read: 50.0,
             sort_byte: 100.0,
             sets: 120.0,
-            answer: 400.0,
-            skipped_bit: 0.1,
-            skip_quads: 2,
-            box_bit: 0.17,
+            answer: 200.0,
+            box_bit: 0.22,
             footprint_bit: 0.6,
         },
     },

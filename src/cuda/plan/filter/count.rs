@@ -32,9 +32,8 @@ impl Tile {
         let overlaps = axes.map(|axis| axis.reach.size - 1);
         let widest = overlaps.into_iter().fold(1, u64::max);
         let mut most = [if filter.footprint.is_some() { MAX_WINDOW } else { MOST_SETS_ALONG_AN_AXIS }; 3];
-        let may_skip = filter.axes.len() == 2 && filter.footprint.is_none() && !gathers && overlaps[0] < 32;
-        if may_skip {
-            // A warp then takes one row of outputs, and a row of values fits 64 bits.
+        if filter.axes.len() == 2 && filter.footprint.is_none() && !gathers {
+            // A warp then takes one row of outputs, and makes their sets in one step.
             most[0] = 32;
         }
         let with = |outputs: [u64; 3]| Self {
@@ -58,20 +57,9 @@ impl Tile {
         (self.threads * SORTED_PER_THREAD).into()
     }
 
-    /// A multiple of 8, so that lanes in different quads still meet different banks.
+    /// The sets of one quad: one for each output along each axis.
     fn set_pitch(&self) -> u64 {
-        self.outputs.iter().sum::<u64>().next_multiple_of(8)
-    }
-
-    /// The spacing of the marks that counts start at, if a row of the tile fits 64 bits and one of the window 32.
-    fn skip_quads(&self, filter: &Filter, cx: &Context) -> Option<u64> {
-        let is_plain_rectangle = filter.axes.len() == 2 && filter.footprint.is_none() && !self.gathers;
-        let rows_fit = self.values[0] <= 64 && filter.axes[0].reach.size <= 32;
-        let quads = cx.tuning.filter.count.skip_quads;
-        let marks = (volume(self.values) - 1) / (128 * quads);
-        // The marks' words take the place of the sets.
-        let words_fit = 8 * marks * self.values[1] <= 16 * u64::from(SET_QUADS) * self.set_pitch();
-        (is_plain_rectangle && rows_fit && words_fit && marks > 1).then_some(quads)
+        self.outputs.iter().sum()
     }
 
     /// The keys, their order and their places, each output's remainder, and the sort's counts or the sets.
@@ -95,9 +83,6 @@ impl Tile {
         let [x, y, z] = self.outputs;
         let counting = match filter.footprint {
             Some(_) => (x.next_multiple_of(32) * y * z) as f64 * values * costs.footprint_bit,
-            None if self.skip_quads(filter, cx).is_some() => {
-                (x * y) as f64 * (costs.answer + values * costs.skipped_bit)
-            }
             None => (x * y * z) as f64 * (costs.answer + values * costs.box_bit),
         };
         let fills_the_card = u64::from(cx.gpu.sms * 1024 / self.threads);
@@ -153,8 +138,6 @@ pub const COUNT: Strategy<Filter> = Strategy {
                 footprint,
                 last_bit: last_bit as u32,
                 set_pitch: tile.set_pitch() as u32,
-                skip_quads: tile.skip_quads(filter, cx).unwrap_or(0) as u32,
-                unused: 0,
             };
             let kernel = kernels::FILTER_COUNT
                 .variant(&[if tile.gathers { "batches_" } else { "whole_" }, key_width(filter)]);
