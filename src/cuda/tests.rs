@@ -5,7 +5,7 @@ use super::params::batchnorm::*;
 use super::params::common::{
     Input, MOST_CLUSTER_BLOCKS, SPREAD_BINS, SPREAD_ROUND_BYTES, SPREAD_SLOT_BYTES, Sharing, SurvivorTable,
 };
-use super::params::filter::{CountFilterParams, UploadParams, WaveletFilterParams};
+use super::params::filter::{self, CountFilterParams, WaveletFilterParams};
 use super::params::select::*;
 use super::params::sort::SORT_DIGITS;
 use super::params::team::Stripes;
@@ -365,7 +365,7 @@ fn filter_pieces(launch: &Launch) -> Vec<Piece> {
             .concat();
     }
     if name(launch).ends_with("upload") {
-        let p: UploadParams = read(&launch.parameters);
+        let p: filter::UploadParams = read(&launch.parameters);
         return vec![(p.to, 4 * p.count)];
     }
     if name(launch).starts_with("filter_count") {
