@@ -145,8 +145,9 @@ def busy_stream() -> Iterator[Cell]:
     for name in BESIDE_A_STREAM:
         trial = WORKLOADS[name].trial(Setup())
         calls = {"beside": trial.ours, "torch": trial.peers.get("torch-no-cudnn", trial.peers["torch"])}
-        times = {key: device_us(call, SAMPLES, busy) for key, call in calls.items()}
-        yield {"panel": situation, "name": name, **times, **_time(trial)}
+        # The check comes first, since each call moves the running statistics.
+        cell = {"panel": situation, "name": name, **_time(trial)}
+        yield cell | {key: device_us(call, SAMPLES, busy) for key, call in calls.items()}
 
 
 def random_calls() -> Iterator[Cell]:

@@ -34,6 +34,9 @@ def test_a_forced_strategy_is_refused_and_never_rerouted(gpu_backend):
 
 
 def count_digits(backend, shapes):
+    if backend.flags & _abi.PORTABLE:  # It has too little shared memory.
+        refuses(backend, Median((70_000,)))
+        return
     for shape, axis, dtype in shapes:
         for distribution in ("random", "sorted", "few", "nan"):
             options = {"axes": (axis,), "dtype": dtype, "data": distribution, "skip_nan": True}
