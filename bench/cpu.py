@@ -1,4 +1,4 @@
-"""The CPU back end against its bars: `python -m bench.cpu [--only REGEX] [--threads N] [--seconds S]`."""
+"""The CPU back end against its bars. It prints a Markdown page, and fails if a bar is missed."""
 
 import argparse
 import dataclasses
@@ -7,12 +7,14 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import ferrostat.numpy
 import numpy as np
 import torch
 
 from bench.batchnorm import BatchNorm
+from bench.measure import processor_model
 from bench.selection import CupyStack, Select, TopK
 from bench.trial import Calls, Setup, Trial, bf16
 from bench.workloads import WORKLOADS
@@ -108,17 +110,36 @@ def comparisons(name: str, workload: Workload, seconds: float) -> Iterator[tuple
         yield times["ours"], other, times[other], bar
 
 
+def heading(machine: str, only: str) -> str:
+    chosen = f" It has only the workloads that match `{only}`." if only else ""
+    return f"""# Results on the CPU
+
+Written by `python -m bench.cpu`.{chosen}
+
+Measured with: {machine}.
+
+These are the workloads of the GPU benchmark, most of them cut to {MOST_ELEMENTS:,} elements, through `ferrostat.torch`.
+Each result is checked first. A time is the least of at least three calls, taken in turns with the peers', and includes
+allocating the outputs. The ratio is ferrostat's time over that of the call in the "against" column, which is usually the
+quicker of PyTorch and NumPy. NumPy's calls do less: they neither sort the top k nor find a median's index.
+
+| workload | shape | ms | against | its ms | ratio | target |
+| --- | --- | --- | --- | --- | --- | --- |"""
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m bench.cpu", description=__doc__)
     parser.add_argument("--only", default="", help="the workloads whose names match this")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--seconds", type=float, default=1.0, help="how long to time each call")
+    parser.add_argument("--output", type=Path, help="a file for the page, such as docs/results/cpu.md")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     ferrostat.numpy.set_num_threads(options.threads)
     torch.manual_seed(0)
-    print(f"{options.threads} threads, PyTorch {torch.__version__}, NumPy {np.__version__}\n")
-    print("| workload | shape | ms | against | its ms | ratio | bar |\n" + "| --- " * 7 + "|")
+    versions = f"PyTorch {torch.__version__}, NumPy {np.__version__}"
+    lines = [heading(f"{options.threads} threads of {processor_model()}, {versions}", options.only)]
+    print(lines[0])
     missed = 0
     for name in filter(re.compile(options.only).search, WORKLOADS):
         workload = scaled(name, WORKLOADS[name])
@@ -126,9 +147,12 @@ def main() -> None:
         for ours, other, theirs, bar in comparisons(name, workload, options.seconds):
             miss = ours > bar * theirs
             missed += miss
-            verdict = f"{ours / theirs:.2f} | {bar:.2g}{', missed' if miss else ''}"
-            print(f"| {name} | {shape} | {ours:.3g} | {other} | {theirs:.4g} | {verdict} |", flush=True)
-    sys.exit(f"\n{missed} missed" if missed else 0)
+            verdict = f"{ours / theirs:.2f} | {bar:.2g}{' (over)' if miss else ''}"
+            lines.append(f"| {name} | {shape} | {ours:.3g} | {other} | {theirs:.4g} | {verdict} |")
+            print(lines[-1], flush=True)
+    if options.output:
+        options.output.write_text("\n".join(lines) + "\n")
+    sys.exit(f"\n{missed} over their target" if missed else 0)
 
 
 if __name__ == "__main__":

@@ -60,10 +60,14 @@ def _sweep(part: str) -> Iterator[dict[str, Any]]:
         yield cell
 
 
-def _processor() -> dict[str, str]:
+def processor_model() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return model[1] if model else "the CPU"
+
+
+def _processor() -> dict[str, str]:
     peers = {name: importlib.import_module(module).__version__ for name, module in CPU_PEERS.items()}
-    return {"card": f"one thread of {model[1] if model else 'the CPU'}"} | peers
+    return {"card": f"one thread of {processor_model()}"} | peers
 
 
 def _machine() -> dict[str, str]:
