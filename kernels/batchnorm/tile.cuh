@@ -30,8 +30,8 @@ struct alignas(sizeof(T) * LANES) Packet {
     if constexpr (IN_PAIRS && std::is_same_v<T, __nv_bfloat16>) {
       return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
     } else if constexpr (IN_PAIRS) {
-      return i % 2 ? __high2float(bit_cast<__half2>(words[i / 2]))
-                   : __low2float(bit_cast<__half2>(words[i / 2]));
+      return i % 2 ? __high2float(pair_of<__half2>(words[i / 2]))
+                   : __low2float(pair_of<__half2>(words[i / 2]));
     } else {
       return words[i];
     }
@@ -43,8 +43,8 @@ struct alignas(sizeof(T) * LANES) Packet {
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         const float a = values[2 * i], b = values[2 * i + 1];
-        packet.words[i] = std::is_same_v<T, __half> ? bit_cast<u32>(__floats2half2_rn(a, b))
-                                                    : bit_cast<u32>(__floats2bfloat162_rn(a, b));
+        packet.words[i] = std::is_same_v<T, __half> ? word_of(__floats2half2_rn(a, b))
+                                                    : word_of(__floats2bfloat162_rn(a, b));
       }
     } else {
 #pragma unroll

@@ -4,12 +4,17 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <cuda/cmath>
+#include <cuda/std/bit>
 #include <type_traits>
 
 #include "common/ptx.cuh"
 #include "params/common.h"
 
 #define PARAMS const __grid_constant__
+
+using cuda::ceil_div;
+using cuda::std::bit_cast;
 
 constexpr u32 ALL_LANES = 0xffffffffu;
 
@@ -29,17 +34,19 @@ DEVICE T greater(T a, T b) {
   return a < b ? b : a;
 }
 
-template <class T>
-DEVICE T ceil_div(T a, u32 b) {
-  return (a + b - 1) / b;
+// bit_cast refuses __half2 and __nv_bfloat162, since they have copy constructors.
+template <class Pair>
+DEVICE Pair pair_of(u32 word) {
+  Pair pair;
+  memcpy(&pair, &word, sizeof word);
+  return pair;
 }
 
-template <class To, class From>
-DEVICE To bit_cast(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(&to, &from, sizeof to);
-  return to;
+template <class Pair>
+DEVICE u32 word_of(Pair pair) {
+  u32 word;
+  memcpy(&word, &pair, sizeof word);
+  return word;
 }
 
 // A pointer from an address in the parameters, known to the compiler as global memory.

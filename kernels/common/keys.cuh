@@ -176,7 +176,7 @@ struct Keys {
   static DEVICE u32 less_in_halves(Pair a, Pair b) {
     if (can_compare<Pair>()) return __hlt2_mask(a, b);
     // The minimum takes the zero in place of a NaN.
-    return signs(bit_cast<u32>(__hmin2(__hsub2(a, b), bit_cast<Pair>(0u))));
+    return signs(word_of(__hmin2(__hsub2(a, b), pair_of<Pair>(0u))));
   }
 
   // The key of +infinity in ascending order.
@@ -206,10 +206,10 @@ struct Keys {
   static DEVICE void convert_halves(const Order& order, u32 (&words)[N]) {
     constexpr u32 MAGNITUDES = 0x7fff7fff,
                   INFINITIES = std::is_same_v<Pair, __half2> ? 0x7c007c00 : 0x7f807f80;
-    const Pair inverted_below = bit_cast<Pair>(~MAGNITUDES | (order.by_magnitude ? INFINITIES : 0));
+    const Pair inverted_below = pair_of<Pair>(~MAGNITUDES | (order.by_magnitude ? INFINITIES : 0));
 #pragma unroll
     for (u32& word : words) {
-      const Pair x = bit_cast<Pair>(word);
+      const Pair x = pair_of<Pair>(word);
       const u32 nans =
           can_compare<Pair>() ? __hneu2_mask(x, x) : signs((word & MAGNITUDES) + (MAGNITUDES - INFINITIES));
       word = ((word | nans) & MAGNITUDES) ^ less_in_halves(x, inverted_below) ^ u32(order.always);

@@ -4,6 +4,8 @@
 
 #include <stdint.h>
 
+#include <cuda/atomic>
+
 #define DEVICE __device__ __forceinline__
 
 using u8 = uint8_t;
@@ -161,22 +163,22 @@ DEVICE void load_sized(u32& half, u32& low, u32& high, u64 address, u32 size) {
 
 // Words that other blocks poll, or change.
 
-DEVICE void increment_release(u64 address) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(address) : "memory");
+template <class T>
+DEVICE cuda::atomic_ref<T, cuda::thread_scope_device> word_at(u64 address) {
+  T* const word = reinterpret_cast<T*>(address);
+  __builtin_assume(__isGlobal(word));
+  return cuda::atomic_ref<T, cuda::thread_scope_device>(*word);
 }
 
-DEVICE u32 load_acquire(u64 address) {
-  u32 word;
-  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(address) : "memory");
-  return word;
+DEVICE void increment_release(u64 address) { word_at<u32>(address).fetch_add(1, cuda::memory_order_release); }
+DEVICE u32 load_acquire(u64 address) { return word_at<u32>(address).load(cuda::memory_order_acquire); }
+DEVICE u64 load_relaxed(u64 address) { return word_at<u64>(address).load(cuda::memory_order_relaxed); }
+
+DEVICE void store_relaxed(u64 address, u64 word) {
+  word_at<u64>(address).store(word, cuda::memory_order_relaxed);
 }
 
-DEVICE u64 load_relaxed(u64 address) {
-  u64 word;
-  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(word) : "l"(address) : "memory");
-  return word;
-}
-
+// libcu++ has no form of these that every card takes.
 DEVICE void load_relaxed(u64 address, u64& a, u64& b) {
   asm volatile("ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2];" : "=l"(a), "=l"(b) : "l"(address) : "memory");
 }
@@ -188,10 +190,6 @@ DEVICE uint4 load_relaxed_packet(u64 address) {
                : "l"(address)
                : "memory");
   return r;
-}
-
-DEVICE void store_relaxed(u64 address, u64 word) {
-  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(word) : "memory");
 }
 
 DEVICE void store_relaxed(u64 address, u64 a, u64 b) {

@@ -132,12 +132,12 @@ struct Tile {
 
   template <class Pair>
   DEVICE void classify_pairs(u32 low, u32 high, Mask& below, Mask& above) const {
-    const Pair lows = bit_cast<Pair>(low * 0x10001), highs = bit_cast<Pair>(high * 0x10001);
+    const Pair lows = pair_of<Pair>(low * 0x10001), highs = pair_of<Pair>(high * 0x10001);
     const Words words = all_words();
     u32 under[2] = {}, over[2] = {};
 #pragma unroll
     for (int i = 0; i < 32; i++) {
-      const Pair x = bit_cast<Pair>(words[i]);
+      const Pair x = pair_of<Pair>(words[i]);
       under[i / 16] |= K::less_in_halves(x, lows) & 0x10001 << i % 16;
       over[i / 16] |= K::less_in_halves(highs, x) & 0x10001 << i % 16;
     }

@@ -13,7 +13,7 @@ CUDA_HEADERS := $(dir $(shell command -v $(or $(CUDACXX),nvcc)))../include
 
 SOURCES := $(wildcard $(GROUPS:%=$(ROOT)/kernels/%/*.cu))
 DRIVER := $(OUT)/libcuda.so.1
-FLAGS := -std=c++17 -march=native -fPIC -fno-plt -Iinclude -I$(CUDA_HEADERS)
+FLAGS := -std=c++17 -march=native -fPIC -fno-plt -Iinclude -I$(CUDA_HEADERS) -I$(CUDA_HEADERS)/cccl
 
 # The sanitizers only place the calls, which memory.cpp answers. Their own libraries are left out.
 CHECKS := -fsanitize=thread,alignment --param=tsan-instrument-func-entry-exit=0 -nodefaultlibs
