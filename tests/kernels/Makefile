@@ -33,7 +33,7 @@ $(DRIVER): $(wildcard *.cpp *.h) include/emulation.h Makefile
 $(OUT)/%.ii: %.cu adapt.py Makefile
 	@mkdir -p $(@D)
 	@g++ $(FLAGS) -I$(ROOT)/kernels -I$(FERROSTAT_KERNEL_DIR) -include intrinsics.h -ftrack-macro-expansion=0 \
-		-MMD -MP -MF $(@:.ii=.d) -MT $@ -E -x c++ $< | python3 adapt.py > $@.new
+		-fno-exceptions -MMD -MP -MF $(@:.ii=.d) -MT $@ -E -x c++ $< | python3 adapt.py > $@.new
 	@echo '// $(KERNEL_FLAGS)' >> $@.new
 	@if cmp -s $@.new $@; then rm $@.new; else mv $@.new $@; fi
 
