@@ -8,11 +8,15 @@ import cupy as _cupy
 
 from ferrostat import _abi, _arrays, _public
 from ferrostat._arrays import Gradients, Saved, TopK
+from ferrostat._arrays import borrow as _borrow
 from ferrostat._arrays import capture as _capture
-from ferrostat._arrays import plain as _plain
+from ferrostat._arrays.plan import Launch, Plan, plan
+from ferrostat._arrays.plan import recording as _recording
 
 __all__ = [
     "Gradients",
+    "Launch",
+    "Plan",
     "Saved",
     "TopK",
     "batch_norm",
@@ -27,6 +31,7 @@ __all__ = [
     "nanquantile",
     "percentile",
     "percentile_filter",
+    "plan",
     "quantile",
     "rank_filter",
     "topk",
@@ -38,19 +43,28 @@ class _CuPy(_arrays.Operations):
     memory = _abi.MEMORY_CUDA
 
     def adopt(self, name: str, value: object) -> _arrays.Array:
-        if type(value) is _cupy.ndarray:
-            return value
-        if not hasattr(value, "__cuda_array_interface__"):
-            kind = _plain.type_name(value)
-            raise TypeError(f"{name} is a {kind}, not a GPU array; use cupy.asarray, or ferrostat.numpy")
-        if _plain.overrides_numpy(value):
-            _plain.refuse(name, value, "cupy")
-        if hasattr(value, "is_neg") and value.is_neg():
-            raise TypeError(f"{name} is a lazily negated {_plain.type_name(value)}; pass its resolve_neg()")
-        return _cupy.asarray(value)
+        array = value if type(value) is _cupy.ndarray else _borrow.gpu_array(name, value)
+        if recorder := _recording.get():
+            recorder.keep(array)
+        return array
 
     def address(self, array: _arrays.Array) -> int:
+        if recorder := _recording.get():
+            recorder.keep(array)
         return int(array.data.ptr)
+
+    def gather(self, array: _arrays.Array, shape: tuple[int, ...], strides: tuple[int, ...]) -> _arrays.Array:
+        # By bytes, since a kernel that loads a misaligned element ends every use of the GPU.
+        source = _cupy.ndarray((*shape, array.itemsize), _cupy.uint8, array.data, (*strides, 1))
+        dense = (source if array.dtype.isnative else source[..., ::-1]).copy("C")
+        return _cupy.ndarray(shape, array.dtype.newbyteorder("="), dense.data)
+
+    def upload(self, array: _arrays.Array) -> _arrays.Array:
+        if isinstance(array, _cupy.ndarray) or not _cupy.cuda.get_current_stream().is_capturing():
+            return _cupy.asarray(array)
+        # A captured copy would read CuPy's staging buffer at each replay, long after that was reused.
+        with _borrow.beside_capture():
+            return _cupy.asarray(array)
 
     @_contextlib.contextmanager
     def working_on(self, array: _arrays.Array) -> _Iterator[None]:
@@ -58,7 +72,7 @@ class _CuPy(_arrays.Operations):
         # A Device remembers what to restore, so threads must not enter the same one.
         with _cupy.cuda.Device(array.data.device_id):
             stream = _cupy.cuda.get_current_stream()
-            if not stream.is_capturing():
+            if not stream.is_capturing() or _recording.get():
                 yield
                 return
             # Every replay uses the workspace, the converted arguments and the results, wanted or not.
@@ -78,9 +92,13 @@ class _CuPy(_arrays.Operations):
         size = _arrays.query_size(_abi.workspace_query(operation), desc)
         # The pool lends a freed block only to later work on the same stream, so it can go back at once.
         workspace = _cupy.cuda.alloc(size)
-        _arrays.run(operation, desc, pointers, workspace.ptr, size, _cupy.cuda.get_current_stream().ptr)
+        if recorder := _recording.get():
+            recorder.add(operation, desc, pointers, workspace.ptr, size)
+        else:
+            _arrays.run(operation, desc, pointers, workspace.ptr, size, _cupy.cuda.get_current_stream().ptr)
 
 
+_public.publish(__name__, Launch, Plan, plan)
 _operations = _CuPy()
 batch_norm = _public.as_function(__name__, _operations.batch_norm)
 batch_norm_backward = _public.as_function(__name__, _operations.batch_norm_backward)

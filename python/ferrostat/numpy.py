@@ -9,6 +9,7 @@ import numpy as _np
 from ferrostat import _abi, _arrays, _public
 from ferrostat._arrays import Gradients, Saved, TopK
 from ferrostat._arrays import plain as _plain
+from ferrostat._arrays import threads as _threads
 
 __all__ = [
     "Gradients",
@@ -37,12 +38,18 @@ __all__ = [
 class _NumPy(_arrays.Operations):
     xp = _np
     memory = _abi.MEMORY_HOST
+    threads = _threads.from_environment()
 
     def adopt(self, name: str, value: object) -> _arrays.Array:
         return _plain.host_array(name, value)
 
     def address(self, array: _arrays.Array) -> int:
         return int(array.ctypes.data)
+
+    def gather(self, array: _arrays.Array, shape: tuple[int, ...], strides: tuple[int, ...]) -> _arrays.Array:
+        return _np.lib.stride_tricks.as_strided(array, shape, strides).astype(
+            array.dtype.newbyteorder("="), "C"
+        )
 
     def working_on(self, array: _arrays.Array) -> _contextlib.AbstractContextManager[object]:
         return _contextlib.nullcontext()
@@ -52,6 +59,7 @@ class _NumPy(_arrays.Operations):
 
 
 _operations = _NumPy()
+_threads.offer_to_threadpoolctl(_operations)
 batch_norm = _public.as_function(__name__, _operations.batch_norm)
 batch_norm_backward = _public.as_function(__name__, _operations.batch_norm_backward)
 instance_norm = _public.as_function(__name__, _operations.instance_norm)
@@ -70,12 +78,12 @@ topk = _public.as_function(__name__, _operations.topk)
 
 
 def set_num_threads(threads: int) -> None:
-    """Sets the most threads that a call of this module uses. 0, the default, is one for each core."""
-    if not 0 <= _operator.index(threads) < 2**31:
+    """Sets the most threads that a call of this module uses. 0 is one for each core."""
+    if not 0 <= _operator.index(threads) <= _threads.MOST_THREADS:
         raise ValueError(f"threads is {threads}; give a positive count, or 0 for every core")
     _operations.threads = _operator.index(threads)
 
 
 def get_num_threads() -> int:
-    """What `set_num_threads` last set."""
+    """What `set_num_threads` or threadpoolctl last set. At first it is OMP_NUM_THREADS, or else 0."""
     return _operations.threads

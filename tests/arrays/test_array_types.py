@@ -11,7 +11,7 @@ FRAMES = [np.ma.array([1, 2, 3, 4], mask=[0, 0, 0, 1]), np.ma.array([8, 7, 6, 5]
 
 
 class Dispatching:
-    """Like pint's quantities and dask's arrays, it is no ndarray, and NumPy hands it its functions."""
+    """Like pint's quantities, it is no ndarray, and NumPy hands it its functions."""
 
     def __array__(self, dtype=None, copy=None):
         return np.arange(4.0)

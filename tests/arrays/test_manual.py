@@ -24,9 +24,11 @@ ROOT = Path(__file__).parents[2]
 def test_snippets(page, with_cupy):
     path = ROOT / f"docs/{page}.md"
     blocks = re.findall(r"^```python\n(.*?)^```", path.read_text(), re.MULTILINE | re.DOTALL)
-    program = "\n".join(block for block in blocks if with_cupy or "cupy" not in block)
-    if "import torch" in program:
-        pytest.importorskip("torch.nn")
+    # A machine with a GPU need not have dask.
+    program = "\n".join(block for block in blocks if ("dask" if with_cupy else "cupy") not in block)
+    for word, module in (("import torch", "torch.nn"), ("import dask", "dask.array")):
+        if word in program:
+            pytest.importorskip(module)
     assert "assert" in program
     exec(compile(program, str(path), "exec"), {})  # noqa: S102
 
@@ -60,7 +62,8 @@ def test_raw_module_example(tmp_path):
     if not (Path(ferrostat.cmake_prefix_path()) / "share").is_dir():
         pytest.skip("only an installed package has the fatbins")
     printed = run_example("raw_module.py", tmp_path)
-    assert list(printed) == ["topk", "median", "batchnorm_forward"]
-    assert all(
-        re.fullmatch(r"[1-9]\d* launches gave the library's result", line) for line in printed.values()
+    order = np.argsort(
+        -np.square(np.random.default_rng(0).standard_normal(100_000, np.float32)), kind="stable"
     )
+    peaks = [list(map(int, line.split())) for line in printed.values()]
+    assert peaks == [order[:10].tolist(), order[10:20].tolist()]

@@ -14,7 +14,8 @@ from ferrostat import _abi
 def test_a_pickle_holds_the_public_path(layer: Any) -> None:
     for name in layer.module.__all__:
         definition = getattr(layer.module, name)
-        home = "ferrostat.numpy" if isinstance(definition, type) else layer.module.__name__
+        is_shared = name in ("Gradients", "Saved", "TopK")
+        home = "ferrostat.numpy" if is_shared else layer.module.__name__
         data = pickle.dumps(definition, 0)
         assert data.decode().startswith(f"c{home}\n{name}\n")
         assert pickle.loads(data) is definition

@@ -77,13 +77,14 @@ def test_sliding_windows_are_not_copied():
 
 
 def test_thread_count():
+    before = fs.get_num_threads()
     fs.set_num_threads(1)
     try:
         assert fs.get_num_threads() == 1 and fs.median(VALUES) == np.median(VALUES)
         with pytest.raises(ValueError, match="threads is -1"):
             fs.set_num_threads(-1)
     finally:
-        fs.set_num_threads(0)
+        fs.set_num_threads(before)
 
 
 def test_functions_can_be_sent_to_other_processes():

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from ferrostat import _abi
-from ferrostat._arrays.plain import host_array
+from ferrostat._arrays import dlpack, lattice, plain
 
 # A numpy.ndarray or a cupy.ndarray. They have no common type.
 Array: TypeAlias = Any
@@ -49,14 +49,14 @@ def check_bools(**values: object) -> None:
             raise TypeError(f"{name} must be a bool, not {type(value).__name__}")
 
 
-def _check(status: int) -> None:
+def check(status: int) -> None:
     if status != _abi.OK:
         raise _EXCEPTIONS.get(status, RuntimeError)(_abi.last_error())
 
 
 def query_size(function: str, desc: ctypes.Structure) -> int:
     size = ctypes.c_size_t()
-    _check(getattr(_abi.library, f"ferrostat_{function}")(desc, size))
+    check(getattr(_abi.library, f"ferrostat_{function}")(desc, size))
     return size.value
 
 
@@ -69,7 +69,7 @@ def run(
     stream: int | None = None,
 ) -> None:
     function = getattr(_abi.library, f"ferrostat_{operation}")
-    _check(function(desc, *pointers, workspace, workspace_bytes, stream))
+    check(function(desc, *pointers, workspace, workspace_bytes, stream))
 
 
 def _int64s(values: Sequence[int]) -> "ctypes.Array[ctypes.c_int64]":
@@ -104,6 +104,14 @@ class ArrayLibrary(ABC):
     def launch(self, operation: str, desc: ctypes.Structure, pointers: list[int | None]) -> None:
         """Runs the operation with this library's workspace and stream."""
 
+    @abstractmethod
+    def gather(self, array: Array, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
+        """A dense copy, in the machine's byte order, of a view from the array's first element."""
+
+    def upload(self, array: Array) -> Array:
+        """What `on_either_side` gave, as an array of this library."""
+        return array
+
     def is_addressable(self, array: Array) -> bool:
         size = array.itemsize
         aligned = not (self.address(array) % size or any(stride % size for stride in array.strides))
@@ -113,17 +121,36 @@ class ArrayLibrary(ABC):
         """An input. It is copied only if its byte order or alignment is not the machine's."""
         array = self.adopt(name, value)
         dtype_code(array.dtype)
-        return array if self.is_addressable(array) else array.astype(array.dtype.newbyteorder("="))
+        return array if self.is_addressable(array) else self.compact_copy(array)
+
+    def compact_copy(self, array: Array) -> Array:
+        """An addressable copy. Elements that share their memory, as in sliding windows, share it there too."""
+        with self.working_on(array):
+            if not array.size:
+                return self.xp.empty(array.shape, array.dtype.newbyteorder("="))
+            flip = (*(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides), ...)
+            forward = array[flip]
+            shape, strides, steps = lattice.covering(forward.shape, forward.strides)
+            dense = self.gather(forward, shape, strides)
+            steps = tuple(step * array.itemsize for step in steps)
+            return self.xp.lib.stride_tricks.as_strided(dense, array.shape, steps)[flip]
 
     def on_either_side(self, name: str, value: object) -> Array:
         """A small argument, as an array of this library or, if it is in host memory, of NumPy."""
-        on_gpu = self.xp is not np and hasattr(value, "__cuda_array_interface__")
-        return self.adopt(name, value) if on_gpu else host_array(name, value)
+        if self.xp is not np and type(value) not in (int, float, np.ndarray):
+            name, value = plain.unwrapped(name, value, self.xp.__name__)
+            if plain.is_on_gpu(value):
+                return self.adopt(name, value)
+        return plain.host_array(name, value)
 
     def writable(self, name: str, value: object, shape: tuple[int, ...]) -> Array:
         """An array that the caller gave for a result, which a copy could not stand in for."""
         if not isinstance(value, self.xp.ndarray):
-            raise TypeError(f"{name} must be a {self.xp.__name__}.ndarray, not {type(value).__name__}")
+            # Nothing tells whether another library's array may be written: JAX's must not be.
+            xp = self.xp.__name__
+            has_view = dlpack.is_offered(value) and plain.is_on_gpu(value) == (self.xp is not np)
+            advice = f"; if it may be written, pass {xp}.from_dlpack of it" if has_view else ""
+            raise TypeError(f"{name} must be a {xp}.ndarray, not {type(value).__name__}{advice}")
         self.adopt(name, value)
         if value.shape != shape:
             raise ValueError(f"{name} has shape {value.shape}, but must have shape {shape}")

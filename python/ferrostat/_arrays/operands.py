@@ -37,7 +37,7 @@ class NormOperands(ArrayLibrary):
         mask = self.readable("mask", given)
         if mask.dtype != np.bool_:
             raise TypeError(f"mask has dtype {mask.dtype}; it must be bool")
-        mask = mask.copy("K") if copies else mask
+        mask = self.compact_copy(mask) if copies else mask
         before, after = x.shape[:axis], x.shape[axis + 1 :]
         if mask.ndim < x.ndim - 1 and mask.size != 1:
             raise ValueError(

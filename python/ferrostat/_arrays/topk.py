@@ -88,7 +88,7 @@ class TopKOperations(ArrayLibrary):
 
     def _lengths(self, given: Array, shape: tuple[int, ...]) -> Array:
         """Dense int32 or int64 lengths, one for each row."""
-        lengths = self.readable("lengths", self.xp.asarray(self.on_either_side("lengths", given)))
+        lengths = self.readable("lengths", self.upload(self.on_either_side("lengths", given)))
         if lengths.dtype.kind not in "iu" and lengths.size:
             raise TypeError(f"lengths has dtype {lengths.dtype}; it must hold integers")
         if lengths.dtype == np.uint64:
