@@ -1,4 +1,4 @@
-"""Someone who follows docs/integration.md in a folder of their own, outside the checkout."""
+"""Someone who follows the manual in a folder of their own, outside the checkout."""
 
 import os
 import re
@@ -12,13 +12,14 @@ import numpy as np
 import pytest
 
 ROOT = Path(__file__).parents[2]
+PAGES = ("docs/install.md", "docs/integration.md", "docs/pytorch-cpp.md")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def snippets(page="docs/integration.md"):
-    """A page's code blocks, as (heading, language, code)."""
+def snippets(pages=PAGES):
+    """The pages' code blocks, as (heading, language, code)."""
     heading = None
-    text = (ROOT / page).read_text()
+    text = "".join((ROOT / page).read_text() for page in pages)
     for title, language, code in re.findall(
         r"^#+ ([^\n]*)|^```(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL
     ):
@@ -50,8 +51,8 @@ class User:
         assert (result.returncode == 0) == succeeds, f"{script}\n{result.stdout}\n{result.stderr}"
         return result.stdout if succeeds else result.stderr
 
-    def follow(self, heading):
-        return self.run(commands(heading))
+    def follow(self, *headings):
+        return self.run("".join(map(commands, headings)))
 
 
 def with_package(home, device="cpu"):

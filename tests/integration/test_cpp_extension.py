@@ -27,7 +27,7 @@ def test_a_wheel_runs_where_nothing_is_at_its_builders_paths(tmp_path, device):
     pytest.importorskip("scikit_build_core")
     builder, user = (with_package(tmp_path / name, device) for name in ("builder", "user"))
     builder.env["SKBUILD_CMAKE_BUILD_TYPE"] = "None"
-    builder.follow("As a wheel")
+    builder.follow("With CMake", "As a wheel")
     (wheel,) = builder.folder.glob("dist/my_ops-*-py3-none-*.whl")
     user.run(f"python -m pip install --no-deps --no-index --target ../site '{wheel}'")
     shutil.rmtree(builder.home)
@@ -39,7 +39,7 @@ def test_a_wheel_runs_where_nothing_is_at_its_builders_paths(tmp_path, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_libtorch_program(tmp_path, device):
     user = with_package(tmp_path, device)
-    output = user.follow("A libtorch program")
+    output = user.follow("With CMake", "A libtorch program")
     check_example(output, device, indices=True)
     assert numbers(output, "fused") == pytest.approx(
         [max(y - 1, 0) for y in numbers(output, "batchnorm")], abs=1e-5
@@ -52,7 +52,7 @@ def test_a_libtorch_program(tmp_path, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_stable_abi(tmp_path, device):
-    output = with_package(tmp_path, device).follow("The stable ABI")
+    output = with_package(tmp_path, device).follow("With CMake", "The stable ABI")
     assert f"on {device}" in output.splitlines()
     assert numbers(output, "top-k values") == [9, 5]
     assert numbers(output, "gradient") == [0, 1, 0, 1]

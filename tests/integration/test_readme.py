@@ -12,7 +12,7 @@ FERROSTAT_MEMORY_HOST = 1
 
 
 def snippet(language):
-    (code,) = (code for _, kind, code in snippets("README.md") if kind == language)
+    (code,) = (code for _, kind, code in snippets(["README.md"]) if kind == language)
     return code
 
 
