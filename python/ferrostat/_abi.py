@@ -9,6 +9,7 @@ PORTABLE = 1
 INDICES_I32 = 2
 SKIP_NAN = 4
 VALUES_F64 = 8
+OFFSETS_I32 = 0x10
 TOPK_SMALLEST = 0x100
 TOPK_UNSORTED = 0x200
 TOPK_BY_MAGNITUDE = 0x400
@@ -71,6 +72,9 @@ OPERATION_BATCHNORM_BACKWARD_REDUCE = 10
 OPERATION_BATCHNORM_BACKWARD_APPLY = 11
 OPERATION_RANK_FILTER = 12
 OPERATION_MOVING_MEDIAN = 13
+OPERATION_SEGMENT_TOPK = 14
+OPERATION_SEGMENT_MEDIAN = 15
+OPERATION_SEGMENT_QUANTILE = 16
 
 # Every descriptor starts with these.
 _COMMON_FIELDS = (
@@ -178,6 +182,34 @@ class MovingMedianDesc(ctypes.Structure):
     )
 
 
+class SegmentTopkDesc(ctypes.Structure):
+    _fields_ = (
+        *_COMMON_FIELDS,
+        ("segments", c_int64),
+        ("k", c_int64),
+    )
+
+
+class SegmentMedianDesc(ctypes.Structure):
+    _fields_ = (
+        *_COMMON_FIELDS,
+        ("segments", c_int64),
+        ("fill", c_char_p),
+    )
+
+
+class SegmentQuantileDesc(ctypes.Structure):
+    _fields_ = (
+        *_COMMON_FIELDS,
+        ("segments", c_int64),
+        ("fill", c_char_p),
+        ("q_count", c_int32),
+        ("q_dtype", c_int32),
+        ("q_memory", c_int32),
+        ("interpolation", c_int32),
+    )
+
+
 class Launch(ctypes.Structure):
     _fields_ = (
         ("struct_size", c_uint32),
@@ -208,6 +240,9 @@ _OPERATIONS: dict[str, tuple[type[ctypes.Structure], int]] = {
     "batchnorm_backward_apply": (BatchnormDesc, 5),
     "rank_filter": (RankFilterDesc, 3),
     "moving_median": (MovingMedianDesc, 2),
+    "segment_topk": (SegmentTopkDesc, 4),
+    "segment_median": (SegmentMedianDesc, 4),
+    "segment_quantile": (SegmentQuantileDesc, 5),
 }
 
 

@@ -9,7 +9,7 @@ use super::topk::{self, *};
 use super::types::*;
 use super::{call::Call, descriptor::Descriptor};
 use crate::error::Result;
-use crate::problem::{Problem, Stage};
+use crate::problem::{Problem, Selection, Stage};
 use proptest::prelude::*;
 use proptest::sample::select as one_of;
 use std::ffi::c_void;
@@ -333,6 +333,13 @@ impl Request {
             Problem::Select(p) => (input(&p.rows), p.rows.count() * p.target.count() * p.result_bytes()),
             Problem::BatchNorm(p) => (p.elements() * p.dtype.size(), 16 * p.statistics()),
             Problem::Filter(p) => (p.elements() * p.dtype.size(), p.elements() * p.output_dtype().size()),
+            Problem::Segments(p) => {
+                let each = match &p.selection {
+                    Selection::TopK(p) => p.rows.dtype.size() + p.index_dtype.size(),
+                    Selection::Select(p) => p.result_bytes(),
+                };
+                (input(p.rows()) + (p.count + 1) * p.offset_dtype.size(), p.results() * each)
+            }
         };
         // SAFETY: the pointer is to a local.
         let status = unsafe { ferrostat_workspace_bound(input as usize, output as usize, &mut bound) };

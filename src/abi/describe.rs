@@ -2,8 +2,9 @@
 
 use super::status::{ferrostat_status, guard};
 use super::types::unknown;
-use super::{batchnorm, descriptor, filter, select, topk};
+use super::{batchnorm, descriptor, filter, segment, select, topk};
 use crate::cuda;
+use crate::error::Result;
 use crate::problem::Stage;
 use std::ffi::{c_char, c_void};
 
@@ -22,6 +23,9 @@ pub const FERROSTAT_OPERATION_BATCHNORM_BACKWARD_REDUCE: ferrostat_operation = 1
 pub const FERROSTAT_OPERATION_BATCHNORM_BACKWARD_APPLY: ferrostat_operation = 11;
 pub const FERROSTAT_OPERATION_RANK_FILTER: ferrostat_operation = 12;
 pub const FERROSTAT_OPERATION_MOVING_MEDIAN: ferrostat_operation = 13;
+pub const FERROSTAT_OPERATION_SEGMENT_TOPK: ferrostat_operation = 14;
+pub const FERROSTAT_OPERATION_SEGMENT_MEDIAN: ferrostat_operation = 15;
+pub const FERROSTAT_OPERATION_SEGMENT_QUANTILE: ferrostat_operation = 16;
 
 /// One kernel launch. Names and parameters are private to a build, so ask for them and do not store them.
 #[repr(C)]
@@ -44,6 +48,11 @@ pub struct ferrostat_launch {
 pub type ferrostat_launch_visitor =
     Option<unsafe extern "C" fn(launch: *const ferrostat_launch, context: *mut c_void)>;
 
+fn exactly<const N: usize>(pointers: &[*const c_void]) -> Result<Option<[*const c_void; N]>> {
+    require!(pointers.len() == N, "pointer_count is {}; this operation takes {N}", pointers.len());
+    Ok(pointers.try_into().ok())
+}
+
 /// Visits, in order, the launches that an operation would make with FERROSTAT_PORTABLE. Running them on one
 /// stream gives its result. `desc` is the operation's descriptor, for CUDA memory, and `pointers` are its
 /// arguments between the descriptor and the workspace. Nothing is launched, and no driver is needed.
@@ -65,10 +74,7 @@ pub unsafe extern "C" fn ferrostat_describe(
         // SAFETY: the caller vouches for the array, the descriptor and what that points to.
         let mut call = unsafe {
             let pointers = descriptor::array("pointers", pointers, pointer_count)?.unwrap_or_default();
-            let three = || match pointers.try_into() {
-                Ok(three) => Ok(Some(three)),
-                Err(_) => Err(error!(Invalid, "pointer_count is {pointer_count}; this operation takes 3")),
-            };
+            let three = || exactly(pointers);
             let stage = |stage| batchnorm::check(desc.cast(), stage, pointers);
             match operation {
                 FERROSTAT_OPERATION_TOPK => topk::check(desc.cast(), three()?),
@@ -83,12 +89,14 @@ pub unsafe extern "C" fn ferrostat_describe(
                 FERROSTAT_OPERATION_BATCHNORM_BACKWARD_REDUCE => stage(Stage::BackwardReduce),
                 FERROSTAT_OPERATION_BATCHNORM_BACKWARD_APPLY => stage(Stage::BackwardApply),
                 FERROSTAT_OPERATION_RANK_FILTER => filter::check_rank_filter(desc.cast(), three()?),
-                FERROSTAT_OPERATION_MOVING_MEDIAN => match pointers.try_into() {
-                    Ok(two) => filter::check_moving_median(desc.cast(), Some(two)),
-                    Err(_) => {
-                        Err(error!(Invalid, "pointer_count is {pointer_count}; this operation takes 2"))
-                    }
-                },
+                FERROSTAT_OPERATION_MOVING_MEDIAN => {
+                    filter::check_moving_median(desc.cast(), exactly(pointers)?)
+                }
+                FERROSTAT_OPERATION_SEGMENT_TOPK => segment::check_topk(desc.cast(), exactly(pointers)?),
+                FERROSTAT_OPERATION_SEGMENT_MEDIAN => segment::check_median(desc.cast(), exactly(pointers)?),
+                FERROSTAT_OPERATION_SEGMENT_QUANTILE => {
+                    segment::check_quantile(desc.cast(), exactly(pointers)?)
+                }
                 _ => Err(unknown("operation", operation, "a FERROSTAT_OPERATION_*")),
             }
         }?;

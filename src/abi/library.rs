@@ -34,7 +34,8 @@ pub unsafe extern "C" fn ferrostat_preload(stream: ferrostat_stream) -> ferrosta
 }
 
 /// A workspace size that is enough for any call with inputs and outputs no larger than these:
-/// input_bytes / 8 + 2 * output_bytes + 4 MiB. Count the input's elements, not the memory that they span.
+/// input_bytes / 8 + 2 * output_bytes + 4 MiB. Count the input's elements, not the memory that they span, and
+/// a call's offsets with them.
 /// Count optional outputs too: values and indices, or batchnorm's 16 saved bytes for each mean.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferrostat_workspace_bound(

@@ -15,6 +15,8 @@ pub(crate) mod batchnorm;
 
 pub(crate) mod filter;
 
+pub(crate) mod segment;
+
 mod describe;
 
 mod torch;

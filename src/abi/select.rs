@@ -273,7 +273,7 @@ fn neighbours(desc: &ferrostat_quantile_desc, rows: &Rows, on_cuda: bool) -> Res
     Ok((indices != 0).then_some(Neighbours { indices, weights }))
 }
 
-unsafe fn quantiles(
+pub(super) unsafe fn quantiles(
     desc: &ferrostat_quantile_desc,
     q: Option<*const c_void>,
     rows: &Rows,

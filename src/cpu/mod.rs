@@ -90,6 +90,7 @@ impl Cpu {
             match problem {
                 Problem::TopK(problem) => select::topk(self, problem),
                 Problem::Select(problem) => select::median(self, problem),
+                Problem::Segments(problem) => select::segments(self, problem),
                 Problem::Filter(problem) => filter::run(self, problem),
                 Problem::BatchNorm(problem) => batchnorm::run(self, problem),
             }

@@ -381,6 +381,7 @@ fn check_workspace(launch: &Launch, problem: &Problem, start: u64, bytes: u64) {
         Problem::Select(problem) => selection_pieces(launch, problem.rows.dtype.size()),
         Problem::BatchNorm(problem) => batchnorm_pieces(launch, problem.max_sms),
         Problem::Filter(_) => filter_pieces(launch),
+        Problem::Segments(_) => Vec::new(),
     };
     pieces.retain(|&(address, bytes)| address != 0 && bytes != 0);
     pieces.sort_unstable();

@@ -5,6 +5,7 @@ mod batchnorm;
 mod buffer;
 mod dtype;
 mod filter;
+mod segment;
 mod selection;
 mod view;
 
@@ -13,6 +14,7 @@ pub use batchnorm::{BatchNorm, Saved, Stage, Tensor};
 pub use buffer::{Access, Buffer};
 pub use dtype::DType;
 pub use filter::{Border, Filter, FilterAxis, MAX_WINDOW, Reach, dense_pitches};
+pub use segment::{Segments, Selection};
 pub use selection::{Interpolation, NanRule, Neighbours, Quantiles, Select, Target, TopK};
 pub use view::{Dim, Dims, MAX_DIMS, Rows, Shape};
 
@@ -24,6 +26,7 @@ pub enum Problem {
     Select(Select),
     BatchNorm(BatchNorm),
     Filter(Filter),
+    Segments(Segments),
 }
 
 impl Problem {
@@ -34,6 +37,7 @@ impl Problem {
             Self::Select(select) => select.rows.count() == 0 || select.target.count() == 0,
             Self::BatchNorm(batchnorm) => batchnorm.channels == 0,
             Self::Filter(filter) => filter.elements() == 0,
+            Self::Segments(segments) => segments.results() == 0,
         }
     }
 }

@@ -12,6 +12,7 @@ from .backends import Host
 from .batchnorm import BatchNorm
 from .filters import MovingMedian, RankFilter
 from .job import Call, Job, int64s
+from .segments import SegmentMedian, SegmentQuantile, SegmentTopK
 from .selection import KthValue, Median, Quantile, TopK
 
 INVALID, UNSUPPORTED = _abi.ERROR_INVALID_ARGUMENT, _abi.ERROR_UNSUPPORTED
@@ -22,6 +23,11 @@ CASES = {
     "median": Median((3, 40), axes=(1,), index_dtype="i64"),
     "kthvalue": KthValue((3, 40), 7, axes=(1,), index_dtype="i64"),
     "quantile": Quantile((3, 40), 2, axes=(1,)),
+    "segment_topk": SegmentTopK((40, 3), (9, 0, 30), k=5),
+    "segment_median": SegmentMedian((40, 3), (9, 0, 30), index_dtype="i64"),
+    "segment_quantile": SegmentQuantile(
+        (40, 3), (9, 0, 30), q=2, interpolation="lower", elements=True, index_dtype="i64"
+    ),
     "rank_filter": RankFilter((3, 40), (3, 4), indices=True),
     "moving_median": MovingMedian((3, 40), 5),
     "batchnorm_forward": FUSED,
@@ -57,6 +63,15 @@ REDUCTIONS = [
     ({"input": None}, "input is null"),
     ({"values": None}, "values is null"),
 ]
+SEGMENTS = [
+    ({"ndim": 0}, "ndim is 0"),
+    ({"segments": -1}, "segments is -1"),
+    ({"segments": 2**63 - 1}, "segments is"),
+    ({"segments": 2**47}, "2^48 results", UNSUPPORTED),
+    ({"flags": _abi.TOPK_LENGTHS_I32}, "flags", UNSUPPORTED),
+    ({"input": None}, "input is null"),
+    ({"offsets": None}, "offsets is null"),
+]
 SPECIFIC = {
     "topk": [
         ({"k": -1}, "k is -1"),
@@ -88,6 +103,26 @@ SPECIFIC = {
         ({"q_memory": 0}, "q_memory is 0"),
         ({"interpolation": 5}, "interpolation is 5", UNSUPPORTED),
         ({"interpolation": -1}, "interpolation is -1"),
+    ],
+    "segment_topk": [
+        *SEGMENTS,
+        ({"k": -1}, "k is -1"),
+        ({"k": 2**48}, "2^48 results", UNSUPPORTED),
+        ({"values": None, "indices": None}, "both null"),
+    ],
+    "segment_median": [
+        *SEGMENTS,
+        ({"values": None}, "values is null"),
+        ({"flags": _abi.MEDIAN_MEAN}, "no index"),
+        ({"flags": _abi.VALUES_F64}, "needs FERROSTAT_MEDIAN_MEAN"),
+    ],
+    "segment_quantile": [
+        *SEGMENTS,
+        *(({"q": q.ctypes.data}, "q[1] is") for q in BAD_Q),
+        ({"q": None}, "q is null"),
+        ({"q_count": -1}, "q_count is -1"),
+        ({"flags": 0}, "no index"),
+        ({"interpolation": _abi.INTERPOLATION_LINEAR}, "FERROSTAT_QUANTILE_ELEMENTS"),
     ],
     "rank_filter": [
         ({"sizes": None}, "sizes is null"),
@@ -217,10 +252,11 @@ def test_bad_arguments(backend, operation):
     subject.is_unharmed()
 
 
-@pytest.mark.parametrize("operation", ["topk", "median", "kthvalue"])
+@pytest.mark.parametrize("operation", ["topk", "median", "kthvalue", "segment_topk", "segment_median"])
 def test_int32_indices_of_a_row_that_is_too_long(backend, operation):
     subject = Subject(backend, operation)
-    changes = {"flags": _abi.INDICES_I32, "shape": int64s([3, 2**31 + 1]), "strides": int64s([0, 0])}
+    shape = [2**31 + 1, 3] if operation.startswith("segment") else [3, 2**31 + 1]
+    changes = {"flags": _abi.INDICES_I32, "shape": int64s(shape), "strides": int64s([0, 0])}
     subject.refuses(changes, "FERROSTAT_INDICES_I32")
     subject.is_unharmed()
 

@@ -6,23 +6,31 @@ use crate::cpu::number;
 use crate::problem::{DType, Neighbours, Select, TopK};
 
 /// Top-k's outputs.
+#[derive(Clone, Copy)]
 pub struct Winners<'a> {
     problem: &'a TopK,
     pub k: usize,
+    first_row: usize,
+    first_index: i64,
 }
 
 impl<'a> Winners<'a> {
     pub fn new(problem: &'a TopK) -> Self {
-        Self { problem, k: problem.k as usize }
+        Self { problem, k: problem.k as usize, first_row: 0, first_index: 0 }
+    }
+
+    /// For a part of the input whose rows and indices are counted from these.
+    pub fn of_part(&self, first_row: usize, first_index: usize) -> Self {
+        Self { first_row, first_index: first_index as i64, ..*self }
     }
 
     #[inline]
     pub fn first_place(&self, row: usize) -> usize {
-        let inner = self.problem.inner as usize;
+        let (inner, row) = (self.problem.inner as usize, self.first_row + row);
         if inner == 1 { row * self.k } else { row / inner * self.k * inner + row % inner }
     }
 
-    /// Writes a row's j-th result.
+    /// Writes a row's j-th result. An index of -1 is padding.
     ///
     /// # Safety
     /// The outputs are writable, `first` is the first place of a row that no other thread has, `j` is under k, and
@@ -31,6 +39,7 @@ impl<'a> Winners<'a> {
     pub unsafe fn write<K>(&self, first: usize, j: usize, index: i64, raw: K) {
         let TopK { values, indices, index_dtype, inner, .. } = *self.problem;
         let place = (first + j * inner as usize) as i64;
+        let index = if index < 0 { index } else { self.first_index + index };
         // SAFETY: passed on from the caller.
         unsafe {
             if values != 0 {
@@ -42,16 +51,42 @@ impl<'a> Winners<'a> {
 }
 
 /// The median family's outputs.
+#[derive(Clone, Copy)]
 pub struct Results<'a, K> {
     problem: &'a Select,
     order: Order<K>,
     dtype: DType,
     rows: usize,
+    first_row: usize,
+    first_index: usize,
 }
 
 impl<'a, K: Key> Results<'a, K> {
     pub fn new(problem: &'a Select, order: Order<K>) -> Self {
-        Self { problem, order, dtype: problem.value_dtype(), rows: problem.rows.count() as usize }
+        let (dtype, rows) = (problem.value_dtype(), problem.rows.count() as usize);
+        Self { problem, order, dtype, rows, first_row: 0, first_index: 0 }
+    }
+
+    /// For outputs that have this many rows, which the input does not.
+    pub fn among(self, rows: usize) -> Self {
+        Self { rows, ..self }
+    }
+
+    /// For a part of the input whose rows and indices are counted from these.
+    pub fn of_part(&self, first_row: usize, first_index: usize) -> Self {
+        Self { first_row, first_index, ..*self }
+    }
+
+    /// Results for each row.
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.problem.target.count() as usize
+    }
+
+    #[inline(always)]
+    fn place(&self, t: usize, row: usize) -> i64 {
+        assert!(self.first_row + row < self.rows);
+        (t * self.rows + self.first_row + row) as i64
     }
 
     #[inline]
@@ -59,23 +94,37 @@ impl<'a, K: Key> Results<'a, K> {
         self.problem.indices != 0
     }
 
-    /// The key of a result that is an element, given how many values take part and the key of any rank.
+    /// The key of result `t`, which is an element, given how many values take part and the key of any rank.
     #[inline(always)]
-    pub fn key(&self, members: usize, key_of: impl Fn(usize) -> K) -> K {
-        if members == 0 { K::MAX } else { key_of(Position::new(&self.problem.target, 0, members).low) }
+    pub fn key(&self, t: usize, members: usize, key_of: impl Fn(usize) -> K) -> K {
+        if members == 0 { K::MAX } else { key_of(Position::new(&self.problem.target, t, members).low) }
     }
 
-    /// Writes a row's result and its index.
+    /// Writes a row's result `t` and its index.
     ///
     /// # Safety
-    /// The outputs are writable, no other thread has the row, and `K` is an element's width.
+    /// The outputs are writable, `t` is a result, no other thread has the row, and `K` is an element's width.
     #[inline(always)]
-    pub unsafe fn write_element(&self, row: usize, index: usize, raw: K) {
-        assert!(row < self.rows);
+    pub unsafe fn write_element(&self, t: usize, row: usize, index: usize, raw: K) {
+        let (place, index) = (self.place(t, row), self.first_index + index);
         // SAFETY: passed on from the caller.
         unsafe {
-            *number::at(self.problem.values, row as i64) = raw;
-            number::store_bits(self.problem.index_dtype, self.problem.indices, row as i64, index as u64);
+            *number::at(self.problem.values, place) = raw;
+            number::store_bits(self.problem.index_dtype, self.problem.indices, place, index as u64);
+        }
+    }
+
+    /// Writes these bits, and the index -1, as each of a row's results.
+    ///
+    /// # Safety
+    /// As for [`Self::write_element`].
+    pub unsafe fn write_absent(&self, row: usize, bits: u64) {
+        for place in (0..self.count()).map(|t| self.place(t, row)) {
+            // SAFETY: passed on from the caller.
+            unsafe {
+                number::store_bits(self.dtype, self.problem.values, place, bits);
+                number::store_bits(self.problem.index_dtype, self.problem.indices, place, u64::MAX);
+            }
         }
     }
 
@@ -86,12 +135,11 @@ impl<'a, K: Key> Results<'a, K> {
     #[inline(always)]
     pub unsafe fn write(&self, row: usize, members: usize, key_of: impl Fn(usize) -> K) {
         let Select { target, rows, values, .. } = self.problem;
-        assert!(row < self.rows);
         if !target.interpolates() {
             for t in 0..target.count() as usize {
                 let key = if members == 0 { K::MAX } else { key_of(Position::new(target, t, members).low) };
                 // SAFETY: this result's place in the output.
-                unsafe { *number::at(*values, (t * self.rows + row) as i64) = self.order.raw(key) };
+                unsafe { *number::at(*values, self.place(t, row)) = self.order.raw(key) };
             }
             return;
         }
@@ -104,7 +152,7 @@ impl<'a, K: Key> Results<'a, K> {
             }
             let bits = number::canonical(self.dtype, result);
             // SAFETY: this result's place in the output.
-            unsafe { number::store_bits(self.dtype, *values, (t * self.rows + row) as i64, bits) };
+            unsafe { number::store_bits(self.dtype, *values, self.place(t, row), bits) };
         }
     }
 
@@ -122,11 +170,10 @@ impl<'a, K: Key> Results<'a, K> {
         let Some(Neighbours { indices, weights }) = self.problem.neighbours() else { return };
         let (target, count) = (&self.problem.target, self.problem.target.count() as usize);
         let results = (count * self.rows) as i64;
-        assert!(row < self.rows);
         for t in 0..count {
             let position =
                 if members == 0 { Position::exactly(rank_of_nan) } else { Position::new(target, t, members) };
-            let place = (t * self.rows + row) as i64;
+            let place = self.place(t, row);
             // SAFETY: this result's places in the outputs.
             unsafe {
                 *number::at(indices, place) = index_of(position.low) as i64;

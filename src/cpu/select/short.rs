@@ -105,13 +105,13 @@ pub unsafe fn median<K: Key>(cpu: Cpu, rows: &Rows, query: &Query<K>, results: &
         } else if greatest == 0 {
             wanted.copy_from_slice(&sorted[Position::new(query.target, 0, n).low * line..][..line]);
         } else {
-            (0..line).for_each(|lane| wanted[lane] = results.key(members(lane), key_of(lane)));
+            (0..line).for_each(|lane| wanted[lane] = results.key(0, members(lane), key_of(lane)));
         }
         kernels::find_lines(cpu.level, query.order, raw, wanted);
         for (lane, row) in rows.enumerate() {
             let index = wanted[lane].bits() as usize;
             // SAFETY: one of this tile's rows.
-            unsafe { results.write_element(row, index, raw[index * line + lane]) };
+            unsafe { results.write_element(0, row, index, raw[index * line + lane]) };
         }
     };
     // SAFETY: passed on from the caller.
@@ -119,7 +119,7 @@ pub unsafe fn median<K: Key>(cpu: Cpu, rows: &Rows, query: &Query<K>, results: &
 }
 
 /// Batcher's merge exchange for `n` lines, each pair with the lower line first.
-fn comparators(n: usize) -> Result<Vec<[u8; 2]>> {
+pub fn comparators(n: usize) -> Result<Vec<[u8; 2]>> {
     let mut pairs = Vec::new();
     let halves =
         |from: usize| std::iter::successors(Some(from), |half| Some(half / 2)).take_while(|&half| half > 0);

@@ -94,6 +94,17 @@ impl<'a, K: Key> Source<'a, K> {
         divisible: bool,
         work: impl Fn(Cpu, &mut W, Group) -> Result<()> + Sync,
     ) -> Result<()> {
+        self.each_group_with(cpu, divisible, &mut W::default(), work)
+    }
+
+    /// Likewise, with the calling thread's scratch.
+    pub fn each_group_with<W: Default>(
+        &self,
+        cpu: Cpu,
+        divisible: bool,
+        scratch: &mut W,
+        work: impl Fn(Cpu, &mut W, Group) -> Result<()> + Sync,
+    ) -> Result<()> {
         let (rows, extent) = (self.kept.count() as usize, self.along.extent as usize);
         let strips = extent.div_ceil(self.width);
         let groups = rows / extent * strips;
@@ -104,7 +115,7 @@ impl<'a, K: Key> Source<'a, K> {
         } else {
             inside = cpu.alone();
         }
-        outside.each(outside.split(groups, 1), &mut W::default(), |scratch, mut groups| {
+        outside.each(outside.split(groups, 1), scratch, |scratch, mut groups| {
             groups.try_for_each(|group| {
                 let (line, start) = (group / strips, group % strips * self.width);
                 let first_row =

@@ -13,7 +13,7 @@ use super::short;
 use super::source::{Group, Source};
 use crate::cpu::{Cpu, number, scratch};
 use crate::error::Result;
-use crate::problem::{NanRule, Target, TopK};
+use crate::problem::{NanRule, Rows, Target, TopK};
 use std::sync::OnceLock;
 
 /// Reading an element again costs about as much as selecting among this many minima.
@@ -21,10 +21,10 @@ const REREAD_COST: usize = 4;
 /// The most vectors in a chunk when rows are read across, so that a tile of whole chunks stays in cache.
 const DEEPEST_ACROSS: usize = 64;
 /// Short rows take one round for each winner. Past this many bytes of winners, the general method is faster.
-const MOST_ROUND_BYTES: usize = 64;
+pub const MOST_ROUND_BYTES: usize = 64;
 
 #[derive(Default)]
-struct Scratch<K> {
+pub struct Scratch<K> {
     minima: Vec<K>,
     buffer: Vec<K>,
     row: RowScratch<K>,
@@ -41,7 +41,7 @@ struct RowScratch<K> {
     pairs: Vec<(i64, usize)>,
 }
 
-/// Only [`run`] makes one, so the problem's buffers are there.
+/// Only [`by_minima`] makes one, so the problem's buffers are there.
 struct Call<'a, K> {
     problem: &'a TopK,
     source: Source<'a, K>,
@@ -53,20 +53,38 @@ struct Call<'a, K> {
 /// # Safety
 /// As for [`crate::cpu::run`], and an element is as wide as `K`.
 pub unsafe fn run<K: Key>(cpu: Cpu, problem: &TopK) -> Result<()> {
-    let ascending = Order::<K>::ascending(problem.rows.dtype, problem.by_magnitude);
-    let order = if problem.smallest { ascending } else { ascending.reversed() };
     let winners = Winners::new(problem);
     if short::suits(cpu, &problem.rows)
         && problem.lengths == 0
         && winners.k * size_of::<K>() <= MOST_ROUND_BYTES
     {
         // SAFETY: passed on from the caller.
-        return unsafe { short::topk(cpu, &problem.rows, order, &winners) };
+        return unsafe { short::topk(cpu, &problem.rows, order::<K>(problem), &winners) };
     }
     // SAFETY: passed on from the caller.
-    let source = unsafe { Source::new(&problem.rows, false) };
+    unsafe { by_minima::<K>(cpu, problem, &problem.rows, winners, &mut Scratch::default()) }
+}
+
+pub fn order<K: Key>(problem: &TopK) -> Order<K> {
+    let ascending = Order::ascending(problem.rows.dtype, problem.by_magnitude);
+    if problem.smallest { ascending } else { ascending.reversed() }
+}
+
+/// Selects from the problem's rows, or from a part of them. They may be shorter than k.
+///
+/// # Safety
+/// As for [`run`], and no other thread has these rows' results.
+pub unsafe fn by_minima<K: Key>(
+    cpu: Cpu,
+    problem: &TopK,
+    rows: &Rows,
+    winners: Winners,
+    scratch: &mut Scratch<K>,
+) -> Result<()> {
+    // SAFETY: passed on from the caller.
+    let (source, order) = (unsafe { Source::new(rows, false) }, order(problem));
     let call = Call { problem, source, order, winners, lanes: kernels::lanes::<K>(cpu.level) };
-    call.source.each_group(cpu, true, |cpu, scratch, group| call.group(cpu, scratch, group))
+    call.source.each_group_with(cpu, true, scratch, |cpu, scratch, group| call.group(cpu, scratch, group))
 }
 
 impl<K: Key> Call<'_, K> {

@@ -4,6 +4,7 @@ mod batchnorm;
 mod filter;
 mod float64;
 mod runtime;
+mod segments;
 mod selection;
 mod sorting;
 

@@ -129,6 +129,7 @@ pub fn workspace_size(problem: &Problem, forced: Option<&str>) -> u64 {
     match problem {
         Problem::BatchNorm(problem) => batchnorm::workspace_size(problem, forced),
         Problem::Filter(problem) => filter::workspace_size(problem, forced),
+        Problem::Segments(_) => 0,
         Problem::Select(problem) => select::workspace_size(problem, forced),
         Problem::TopK(problem) => topk::workspace_size(problem, forced),
     }
@@ -142,6 +143,7 @@ pub fn strategy_names(problem: &Problem) -> Vec<&'static str> {
     match problem {
         Problem::BatchNorm(_) => names(batchnorm::STRATEGIES),
         Problem::Filter(_) => names(filter::STRATEGIES),
+        Problem::Segments(_) => Vec::new(),
         Problem::Select(problem) => names(select::strategies(problem)),
         Problem::TopK(_) => names(topk::STRATEGIES),
     }
@@ -153,6 +155,7 @@ pub fn plan(problem: &Problem, gpu: &Gpu, forced: Option<&str>, workspace: Works
             strategy::launches(batchnorm::STRATEGIES, problem, gpu, forced, workspace)
         }
         Problem::Filter(problem) => strategy::launches(filter::STRATEGIES, problem, gpu, forced, workspace),
+        Problem::Segments(_) => Err(error!(Unsupported, "segments run on host memory only")),
         Problem::Select(problem) => {
             strategy::launches(select::strategies(problem), problem, gpu, forced, workspace)
         }
