@@ -87,6 +87,31 @@ void test_the_median_family() {
   CHECK(middle == 5);
 }
 
+void test_segments() {
+  const int32_t offsets[] = {0, 1, 1, 5}, falling[] = {0, 3, 2, 5};
+  const fs::ConstView line{MATRIX, {12}};
+  Floats values(6);
+  Indices indices(6);
+  fs::segment_topk(cpu, line, {offsets, {4}}, 2, {values.data(), {3, 2}}, {indices.data(), {3, 2}});
+  CHECK((values == Floats{0, 0, 0, 0, 9, 7} && indices == Indices{0, -1, -1, -1, 3, 1}));
+
+  const float fill = -3;
+  fs::segment_median(cpu, {MATRIX, {6, 2}}, {offsets, {4}}, {values.data(), {3, 2}}, {indices.data(), {3, 2}},
+                     {false, false, {&fill, {}}});
+  CHECK((values == Floats{0, 7, -3, -3, 4, 1} && indices == Indices{0, 0, -1, -1, 2, 3}));
+
+  const double q[] = {0.5, 1};
+  Doubles wide(2);
+  fs::segment_quantile(cpu, line, {offsets + 2, {2}}, {q, {2}}, {wide.data(), {2, 1}});
+  CHECK((wide == Doubles{5.5, 9}));
+
+  CHECK_THROWS("offsets must not fall", fs::segment_median(cpu, line, {falling, {4}}, {values.data(), {3}}));
+  CHECK_THROWS("offsets must be a vector", fs::segment_median(cpu, line, {}, {values.data(), {3}}));
+  CHECK_THROWS("values has the shape", fs::segment_median(cpu, line, {offsets, {4}}, {values.data(), {4}}));
+  CHECK_THROWS("fill must have the type", fs::segment_median(cpu, line, {offsets, {4}}, {values.data(), {3}},
+                                                             {}, {false, false, {q, {}}}));
+}
+
 void test_filters() {
   const int32_t line[] = {5, 1, 4, 2}, nine = 9;
   std::vector<int32_t> filtered(4);
@@ -231,6 +256,7 @@ void test_the_allocator() {
 int main() {
   test_topk();
   test_the_median_family();
+  test_segments();
   test_filters();
   test_batchnorm();
   test_masked_instance_norm();

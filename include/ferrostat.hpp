@@ -160,19 +160,113 @@ inline void quantile(const Context& context, const ConstView& input, const Const
                      const QuantileOptions& options = {}) {
   using namespace view_checks;
   auto desc = context.describe<ferrostat_quantile_desc>(input);
-  const int64_t count = q.shape().empty() ? 1 : q.shape()[0];
-  if (count < 0 || count > INT32_MAX) refuse("q", "has the shape " + text(q.shape()));
-  require_dense("q", q, q.dtype(), {count});
-  desc.q_count = static_cast<int32_t>(count);
+  desc.q_count = q_count(q);
   desc.q_dtype = q.dtype();
   desc.q_memory = options.q_is_on_host ? FERROSTAT_MEMORY_HOST : context.memory;
   desc.axes = axis_mask(input, options.axes);
   desc.interpolation = options.interpolation;
   if (options.skip_nan) desc.flags |= FERROSTAT_SKIP_NAN;
   Extents shape = reduced(input, options.axes);
-  shape.insert(shape.begin(), count);
+  shape.insert(shape.begin(), desc.q_count);
   if (is_widened(input, values, shape)) desc.flags |= FERROSTAT_VALUES_F64;
   context.run(ferrostat_quantile, ferrostat_quantile_workspace, desc, input.data(), q.data(), values.data());
+}
+
+// Segment i of the first axis is from offsets[i] up to offsets[i + 1]. They are int32_t or int64_t.
+template <class Desc>
+Desc describe_segments(const Context& context, const ConstView& input, const ConstView& offsets) {
+  using namespace view_checks;
+  auto desc = context.describe<Desc>(input);
+  if (input.shape().empty()) refuse("input", "is a scalar, but segments need a first axis");
+  if (offsets.shape().size() != 1 || offsets.shape()[0] < 1) {
+    refuse("offsets", "must be a vector with one more value than there are segments");
+  }
+  desc.segments = offsets.shape()[0] - 1;
+  if (holds_i32("offsets", offsets, offsets.shape())) desc.flags |= FERROSTAT_OFFSETS_I32;
+  return desc;
+}
+
+struct SegmentTopKOptions {
+  bool largest = true;
+  bool sorted = true;
+  bool by_magnitude = false;
+};
+
+// `values` and `indices` have the shape (segments, k, ...). One of them may be left out.
+inline void segment_topk(const Context& context, const ConstView& input, const ConstView& offsets, int64_t k,
+                         const View& values, const View& indices, const SegmentTopKOptions& options = {}) {
+  using namespace view_checks;
+  auto desc = describe_segments<ferrostat_segment_topk_desc>(context, input, offsets);
+  desc.k = k;
+  if (!options.largest) desc.flags |= FERROSTAT_TOPK_SMALLEST;
+  if (!options.sorted) desc.flags |= FERROSTAT_TOPK_UNSORTED;
+  if (options.by_magnitude) desc.flags |= FERROSTAT_TOPK_BY_MAGNITUDE;
+  Extents shape = with_extent(input, 0, k);
+  shape.insert(shape.begin(), desc.segments);
+  require_dense("values", values, input.dtype(), shape);
+  if (holds_i32("indices", indices, shape)) desc.flags |= FERROSTAT_INDICES_I32;
+  context.run(ferrostat_segment_topk, ferrostat_segment_topk_workspace, desc, input.data(), offsets.data(),
+              values.data(), indices.data());
+}
+
+struct SegmentMedianOptions {
+  bool skip_nan = false;
+  // As in MedianOptions.
+  bool mean = false;
+  // Optional, in host memory: an empty segment's result, as one element of the values' type.
+  ConstView fill{};
+};
+
+// `values` and `indices` have the shape (segments, ...).
+inline void segment_median(const Context& context, const ConstView& input, const ConstView& offsets,
+                           const View& values, const View& indices = {},
+                           const SegmentMedianOptions& options = {}) {
+  using namespace view_checks;
+  auto desc = describe_segments<ferrostat_segment_median_desc>(context, input, offsets);
+  if (options.skip_nan) desc.flags |= FERROSTAT_SKIP_NAN;
+  if (!values.is_given()) refuse("values", "is left out");
+  const Extents shape = with_extent(input, 0, desc.segments);
+  if (options.mean) {
+    desc.flags |= FERROSTAT_MEDIAN_MEAN;
+    if (is_widened(input, values, shape)) desc.flags |= FERROSTAT_VALUES_F64;
+  } else {
+    require_dense("values", values, input.dtype(), shape);
+  }
+  if (holds_i32("indices", indices, shape)) desc.flags |= FERROSTAT_INDICES_I32;
+  require_dense("fill", options.fill, values.dtype(), {});
+  desc.fill = options.fill.data();
+  context.run(ferrostat_segment_median, ferrostat_segment_median_workspace, desc, input.data(),
+              offsets.data(), values.data(), indices.data());
+}
+
+struct SegmentQuantileOptions {
+  bool skip_nan = false;
+  ferrostat_interpolation interpolation = FERROSTAT_INTERPOLATION_LINEAR;
+  // Otherwise q is in the context's memory.
+  bool q_is_on_host = true;
+  // As in SegmentMedianOptions.
+  ConstView fill{};
+};
+
+// `values` has q's extent, then the shape (segments, ...). The types are as for `quantile`.
+inline void segment_quantile(const Context& context, const ConstView& input, const ConstView& offsets,
+                             const ConstView& q, const View& values,
+                             const SegmentQuantileOptions& options = {}) {
+  using namespace view_checks;
+  auto desc = describe_segments<ferrostat_segment_quantile_desc>(context, input, offsets);
+  desc.q_count = q_count(q);
+  desc.q_dtype = q.dtype();
+  desc.q_memory = options.q_is_on_host ? FERROSTAT_MEMORY_HOST : context.memory;
+  desc.interpolation = options.interpolation;
+  if (options.skip_nan) desc.flags |= FERROSTAT_SKIP_NAN;
+  if (!values.is_given()) refuse("values", "is left out");
+  Extents shape = with_extent(input, 0, desc.segments);
+  shape.insert(shape.begin(), desc.q_count);
+  if (is_widened(input, values, shape)) desc.flags |= FERROSTAT_VALUES_F64;
+  require_dense("fill", options.fill, values.dtype(), {});
+  desc.fill = options.fill.data();
+  context.run(ferrostat_segment_quantile, ferrostat_segment_quantile_workspace, desc, input.data(),
+              offsets.data(), q.data(), values.data(), nullptr);
 }
 
 // Each vector has one entry for each axis, or none.

@@ -111,6 +111,14 @@ inline bool is_widened(const ConstView& input, const ConstView& values, const Ex
   return may_be_narrow && is_wide;
 }
 
+// The extent of a scalar or a dense vector of q.
+inline int32_t q_count(const ConstView& q) {
+  const int64_t count = q.shape().empty() ? 1 : q.shape()[0];
+  if (count < 0 || count > INT32_MAX) refuse("q", "has the shape " + text(q.shape()));
+  require_dense("q", q, q.dtype(), {count});
+  return static_cast<int32_t>(count);
+}
+
 struct Named {
   const char* name;
   const ConstView& view;
