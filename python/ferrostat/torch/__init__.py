@@ -7,6 +7,7 @@ from ferrostat.torch._filters import median_filter, percentile_filter, rank_filt
 from ferrostat.torch._modules import BatchNorm1d, BatchNorm2d, BatchNorm3d, FusedNorm, SyncBatchNorm
 from ferrostat.torch._norm_functions import batch_norm, get_max_sms, instance_norm, set_max_sms
 from ferrostat.torch._patch import Patch, patch
+from ferrostat.torch._segments import segment_median, segment_quantile, segment_topk
 from ferrostat.torch._select import kthvalue, median, nanmedian, nanquantile, quantile, topk
 
 __all__ = [
@@ -32,6 +33,9 @@ __all__ = [
     "rank_filter",
     "report",
     "revert",
+    "segment_median",
+    "segment_quantile",
+    "segment_topk",
     "set_max_sms",
     "topk",
 ]

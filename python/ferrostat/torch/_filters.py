@@ -1,6 +1,5 @@
 """Median, rank and percentile filters. Their operators are defined here, and call the C ABI through ctypes."""
 
-import ctypes
 import operator
 from collections.abc import Sequence
 from typing import Any, SupportsIndex
@@ -9,47 +8,8 @@ import torch
 from torch import Tensor
 
 from ferrostat import _abi, _window
-from ferrostat._arrays import query_size, run
 from ferrostat._window import Integers, Modes
-from ferrostat.torch import _arguments, _ops
-
-_DTYPES = {
-    torch.float16: _abi.F16,
-    torch.bfloat16: _abi.BF16,
-    torch.float32: _abi.F32,
-    torch.float64: _abi.F64,
-    torch.bool: _abi.U8,
-    **{getattr(torch, f"int{bits}"): getattr(_abi, f"I{bits}") for bits in (8, 16, 32, 64)},
-    **{getattr(torch, f"uint{bits}"): getattr(_abi, f"U{bits}") for bits in (8, 16, 32, 64)},
-}
-
-
-def _int64s(values: Sequence[int]) -> "ctypes.Array[ctypes.c_int64]":
-    return (ctypes.c_int64 * len(values))(*values)
-
-
-def _host_bytes(tensor: Tensor) -> bytes:
-    dense = tensor.cpu().contiguous()
-    return ctypes.string_at(dense.data_ptr(), dense.nbytes)
-
-
-def _run(input: Tensor, flags: int, fields: dict[str, Any], values: Tensor, indices: Tensor) -> None:
-    memory = _abi.MEMORY_CUDA if input.is_cuda else _abi.MEMORY_HOST
-    common = (
-        ctypes.sizeof(_abi.RankFilterDesc),
-        flags,
-        memory,
-        _DTYPES[input.dtype],
-        torch.get_num_threads(),
-    )
-    desc = _abi.RankFilterDesc(*common, input.ndim, _int64s(input.shape), _int64s(input.stride()), **fields)
-    pointers = [tensor.data_ptr() if tensor.numel() else None for tensor in (input, values, indices)]
-    if not input.is_cuda:
-        return run("rank_filter", desc, pointers)
-    with torch.cuda.device(input.device):
-        workspace = input.new_empty(query_size("rank_filter_workspace", desc), dtype=torch.uint8)
-        stream = torch.cuda.current_stream().cuda_stream
-        run("rank_filter", desc, pointers, workspace.data_ptr(), workspace.numel(), stream)
+from ferrostat.torch import _arguments, _calls, _ops
 
 
 def _empty_results(input: Tensor, with_indices: bool, *_: Any) -> tuple[Tensor, Tensor]:
@@ -75,14 +35,15 @@ def _rank_filter(
     """The values, and the row-major index of each or -1. The rank is settled here, as it depends on the footprint."""
     _arguments.check_storage(input=input)
     window = _window.Window(sizes, origins, borders, has_several_modes)
-    members = None if footprint is None else _host_bytes(footprint.bool())
+    members = None if footprint is None else _calls.host_bytes(footprint.bool())
     if input.is_floating_point():
-        fill = _host_bytes(torch.tensor(cval, dtype=torch.float64, device="cpu").to(input.dtype))
+        fill = _calls.host_bytes(torch.tensor(cval, dtype=torch.float64, device="cpu").to(input.dtype))
     else:
         fill = _window.integer_bytes(cval, input.itemsize, input.dtype == torch.bool)
     fields = _window.fields(window, _window.rank_in(window, members, rank, percentile), members, fill)
     values, indices = _empty_results(input, with_indices)
-    _run(input, _abi.SKIP_NAN * skip_nan, fields, values, indices)
+    desc = _calls.describe(_abi.RankFilterDesc, input, _abi.SKIP_NAN * skip_nan, **fields)
+    _calls.call("rank_filter", desc, input, values, indices)
     return values, indices
 
 
@@ -156,7 +117,7 @@ def _filter(
 ) -> Tensor:
     _arguments.check_tensor(function, "input", input)
     _arguments.check_bools(function, skip_nan=skip_nan)
-    if input.dtype not in _DTYPES:
+    if input.dtype not in _calls.DTYPES:
         raise TypeError(f"{function}(): {input.dtype} is not supported; use bool, an integer or a real float")
     if footprint is not None and not isinstance(footprint, Tensor):
         footprint = torch.as_tensor(footprint, device="cpu")

@@ -186,7 +186,7 @@ def _as_rows(info: Any, input: Tensor, batch_dim: int | None, dim: int | None) -
     return (input.unsqueeze(-1).flatten(1), 1) if dim is None else (input, wrap_dim(dim, input.ndim - 1) + 1)
 
 
-def _one_by_one(op: Any, info: Any, dims: Dims, arguments: Sequence[Any]) -> list[Any]:
+def one_by_one(op: Any, info: Any, dims: Dims, arguments: Sequence[Any]) -> list[Any]:
     pairs = list(zip(arguments, dims, strict=True))
     return [op(*(a if dim is None else a.select(dim, i) for a, dim in pairs)) for i in range(info.batch_size)]
 
@@ -224,7 +224,7 @@ def _batched_quantile(op: Any, info: Any, dims: Dims, arguments: Sequence[Any]) 
         return [results] if isinstance(results, Tensor) else list(results)
 
     if dims[1] is not None:
-        samples = [listed(results) for results in _one_by_one(op, info, dims, arguments)]
+        samples = [listed(results) for results in one_by_one(op, info, dims, arguments)]
         return [torch.stack(results, -1) for results in zip(*samples, strict=True)], 1
     input, q, scalar, dim, keepdim, *options = arguments
     rows, row_dim = _as_rows(info, input, dims[0], dim)
@@ -253,5 +253,5 @@ def _(info: Any, dims: Dims, *arguments: Any) -> Any:
             "Under vmap, batch_norm cannot update running buffers that are not batched. Batch them, "
             "use eval mode, or set track_running_stats=False"
         )
-    outputs, saved, _ = zip(*_one_by_one(norm, info, dims, arguments), strict=True)
+    outputs, saved, _ = zip(*one_by_one(norm, info, dims, arguments), strict=True)
     return (torch.stack(outputs), torch.stack(saved), None), (0, 0, None)
