@@ -30,6 +30,9 @@ __all__ = [
     "percentile_filter",
     "quantile",
     "rank_filter",
+    "segment_median",
+    "segment_quantile",
+    "segment_topk",
     "set_num_threads",
     "topk",
 ]
@@ -74,6 +77,9 @@ percentile = _public.as_function(__name__, _operations.percentile)
 percentile_filter = _public.as_function(__name__, _operations.percentile_filter)
 quantile = _public.as_function(__name__, _operations.quantile)
 rank_filter = _public.as_function(__name__, _operations.rank_filter)
+segment_median = _public.as_function(__name__, _operations.segment_median)
+segment_quantile = _public.as_function(__name__, _operations.segment_quantile)
+segment_topk = _public.as_function(__name__, _operations.segment_topk)
 topk = _public.as_function(__name__, _operations.topk)
 
 

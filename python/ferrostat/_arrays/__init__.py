@@ -4,8 +4,8 @@ from ferrostat import _public
 from ferrostat._arrays.batchnorm import BatchNormOperations, Gradients, Saved
 from ferrostat._arrays.filters import FilterOperations
 from ferrostat._arrays.library import Array, query_size, run
-from ferrostat._arrays.quantile import QuantileOperations
-from ferrostat._arrays.topk import TopK, TopKOperations
+from ferrostat._arrays.segments import SegmentOperations
+from ferrostat._arrays.topk import TopK
 
 __all__ = ["Array", "Gradients", "Operations", "Saved", "TopK", "query_size", "run"]
 
@@ -13,5 +13,5 @@ __all__ = ["Array", "Gradients", "Operations", "Saved", "TopK", "query_size", "r
 _public.publish("ferrostat.numpy", Gradients, Saved, TopK)
 
 
-class Operations(TopKOperations, QuantileOperations, FilterOperations, BatchNormOperations):
+class Operations(SegmentOperations, FilterOperations, BatchNormOperations):
     pass
