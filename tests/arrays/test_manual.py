@@ -1,4 +1,4 @@
-"""The snippets of docs/arrays.md, docs/filters.md and docs/semantics.md, and the CuPy examples."""
+"""The snippets of the pages on arrays, filters, segments and semantics, and the CuPy examples."""
 
 import re
 import subprocess
@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
     [
         ("semantics", False),
         ("filters", False),
+        ("segments", False),
         ("arrays", False),
         pytest.param("arrays", True, marks=pytest.mark.gpu),
     ],
