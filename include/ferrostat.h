@@ -78,8 +78,9 @@ struct CUstream_st;
 // Integers then give float64, and there are no indices.
 #define FERROSTAT_MEDIAN_MEAN 4096
 
-// Quantile flag, for the interpolations lower, higher and nearest: the values have the input's type, so that
-// 64-bit integers stay exact. A q in CUDA memory that is outside [0, 1] then gives the greatest integer.
+// Quantile flag, for the interpolations lower, higher, nearest, inverted CDF and closest observation: the values
+// have the input's type, so that 64-bit integers stay exact. A q in CUDA memory that is outside [0, 1] then gives
+// the greatest integer.
 #define FERROSTAT_QUANTILE_ELEMENTS 8192
 
 // Batchnorm flag: normalise with the running buffers, and leave them as they are.
@@ -169,9 +170,10 @@ typedef struct ferrostat_kthvalue_desc {
 // What a quantile is when its position lies between two values: one of FERROSTAT_INTERPOLATION_*.
 typedef int32_t ferrostat_interpolation;
 
-// Quantiles over some axes. Among n values the position of q is q * (n - 1), in float64. For float32 q
-// and rows of at most 2^24 it is rounded to float32, as in PyTorch. Between a finite value and an
-// infinity the result is the infinity, and between -infinity and +infinity it is NaN.
+// Quantiles over some axes. Among n values the position of q is q * (n - 1), unless the interpolation has its
+// own, in float64. For float32 q and rows of at most 2^24 the product of q and the count is rounded to float32, as
+// in PyTorch. Between a finite value and an infinity the result is the infinity, and between -infinity and
+// +infinity it is NaN.
 typedef struct ferrostat_quantile_desc {
   uint32_t struct_size;
   // FERROSTAT_SKIP_NAN, FERROSTAT_VALUES_F64, FERROSTAT_QUANTILE_ELEMENTS and FERROSTAT_PORTABLE.
@@ -194,9 +196,9 @@ typedef struct ferrostat_quantile_desc {
   ferrostat_memory q_memory;
   ferrostat_interpolation interpolation;
   // Optional, for derivatives. It gets the index in its row of the element that a stable sort puts at the floor
-  // of each position, laid out as `values`, and then of each one at the ceiling. Lower, higher and nearest round
-  // the position first. Where NaNs make the result NaN, both have the last rank, or with FERROSTAT_SKIP_NAN the
-  // first. On CUDA, a row may then have at most 2^32 - 2^16 values, and the input 2^37.
+  // of each position, laid out as `values`, and then of each one at the ceiling. An interpolation that picks a value
+  // rounds the position first. Where NaNs make the result NaN, both have the last rank, or with FERROSTAT_SKIP_NAN
+  // the first. On CUDA, a row may then have at most 2^32 - 2^16 values, and the input 2^37.
   int64_t *neighbours;
   // Given together with `neighbours`. It gets the share of each in its result, which is the derivative by it.
   double *weights;
@@ -420,6 +422,31 @@ typedef void (*ferrostat_launch_visitor)(const struct ferrostat_launch *launch, 
 #define FERROSTAT_INTERPOLATION_NEAREST 3
 
 #define FERROSTAT_INTERPOLATION_MIDPOINT 4
+
+// This one and those below are NumPy's methods of the same names. They count the sorted values from 1 to n,
+// and a position outside that takes the nearer end. This one is the value at the ceiling of n * q.
+#define FERROSTAT_INTERPOLATION_INVERTED_CDF 5
+
+// The same, but where n * q is whole, halfway to the next value.
+#define FERROSTAT_INTERPOLATION_AVERAGED_INVERTED_CDF 6
+
+// The value nearest to n * q, and halfway the even one.
+#define FERROSTAT_INTERPOLATION_CLOSEST_OBSERVATION 7
+
+// Linear, at n * q.
+#define FERROSTAT_INTERPOLATION_INTERPOLATED_INVERTED_CDF 8
+
+// Linear, at n * q + 1/2.
+#define FERROSTAT_INTERPOLATION_HAZEN 9
+
+// Linear, at (n + 1) * q.
+#define FERROSTAT_INTERPOLATION_WEIBULL 10
+
+// Linear, at (n + 1/3) * q + 1/3.
+#define FERROSTAT_INTERPOLATION_MEDIAN_UNBIASED 11
+
+// Linear, at (n + 1/4) * q + 3/8.
+#define FERROSTAT_INTERPOLATION_NORMAL_UNBIASED 12
 
 #define FERROSTAT_ACTIVATION_RELU 1
 

@@ -13,6 +13,21 @@ struct Position {
   bool is_nan;
 };
 
+// This launch's q number `t`.
+DEVICE double q_of(const Targets& targets, u32 t) {
+  return !targets.device_q ? targets.host_q[t]
+         : targets.wide_q  ? global<const double>(targets.device_q)[targets.first + t]
+                           : global<const float>(targets.device_q)[targets.first + t];
+}
+
+// The place of q among `m` values that are counted from 1, given the product of the two.
+DEVICE double place_from_one(const Targets& targets, double q, double product, u64 m) {
+  const double place = targets.places == PLACES_AVERAGED
+                           ? (floor(product) + ceil(product) + 1) / 2
+                           : __dadd_rn(product, __dadd_rn(targets.alpha, __dmul_rn(q, targets.slope)));
+  return lesser<double>(greater(place, 1.0), m);
+}
+
 // Where this launch's target `t` lies in a row of `n` values, of which `nans` are NaN.
 DEVICE Position position_of(const Targets& targets, u32 t, u64 n, u64 nans) {
   const u64 m = targets.nan == NAN_SKIPPED ? n - nans : n;
@@ -23,16 +38,17 @@ DEVICE Position position_of(const Targets& targets, u32 t, u64 n, u64 nans) {
     case TARGET_RANK: return {lesser(targets.rank, m - 1)};
     case TARGET_RANK_FROM_TOP: return {m - 1 - lesser(targets.rank, m - 1)};
   }
-  const double q = !targets.device_q ? targets.host_q[t]
-                   : targets.wide_q  ? global<const double>(targets.device_q)[targets.first + t]
-                                     : global<const float>(targets.device_q)[targets.first + t];
+  const double q = q_of(targets, t);
   if (!(q >= 0 && q <= 1)) return {0, 0, true};
-  const double exact = targets.single_precision ? __fmul_rn(q, m - 1) : __dmul_rn(q, m - 1);
+  const u32 origin = targets.places != PLACES_FROM_ZERO;
+  const u64 last = m - 1 + origin;
+  double place = targets.single_precision ? __fmul_rn(q, last) : __dmul_rn(q, last);
+  if (origin) place = place_from_one(targets, q, place, m);
   switch (targets.kind) {
-    case TARGET_LOWER: return {u64(exact)};
-    case TARGET_HIGHER: return {u64(ceil(exact))};
-    case TARGET_NEAREST: return {u64(rint(exact))};
-    default: return {u64(exact), __dsub_rn(exact, floor(exact))};
+    case TARGET_LOWER: return {u64(place) - origin};
+    case TARGET_HIGHER: return {u64(ceil(place)) - origin};
+    case TARGET_NEAREST: return {u64(rint(place)) - origin};
+    default: return {u64(place) - origin, __dsub_rn(place, floor(place))};
   }
 }
 

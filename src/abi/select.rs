@@ -15,8 +15,9 @@ use std::ptr::with_exposed_provenance;
 /// Integers then give float64, and there are no indices.
 pub const FERROSTAT_MEDIAN_MEAN: u32 = 0x1000;
 
-/// Quantile flag, for the interpolations lower, higher and nearest: the values have the input's type, so that
-/// 64-bit integers stay exact. A q in CUDA memory that is outside [0, 1] then gives the greatest integer.
+/// Quantile flag, for the interpolations lower, higher, nearest, inverted CDF and closest observation: the values
+/// have the input's type, so that 64-bit integers stay exact. A q in CUDA memory that is outside [0, 1] then gives
+/// the greatest integer.
 pub const FERROSTAT_QUANTILE_ELEMENTS: u32 = 0x2000;
 
 /// What a quantile is when its position lies between two values: one of FERROSTAT_INTERPOLATION_*.
@@ -27,6 +28,23 @@ pub const FERROSTAT_INTERPOLATION_HIGHER: ferrostat_interpolation = 2;
 /// Halfway, the value of even rank.
 pub const FERROSTAT_INTERPOLATION_NEAREST: ferrostat_interpolation = 3;
 pub const FERROSTAT_INTERPOLATION_MIDPOINT: ferrostat_interpolation = 4;
+/// This one and those below are NumPy's methods of the same names. They count the sorted values from 1 to n,
+/// and a position outside that takes the nearer end. This one is the value at the ceiling of n * q.
+pub const FERROSTAT_INTERPOLATION_INVERTED_CDF: ferrostat_interpolation = 5;
+/// The same, but where n * q is whole, halfway to the next value.
+pub const FERROSTAT_INTERPOLATION_AVERAGED_INVERTED_CDF: ferrostat_interpolation = 6;
+/// The value nearest to n * q, and halfway the even one.
+pub const FERROSTAT_INTERPOLATION_CLOSEST_OBSERVATION: ferrostat_interpolation = 7;
+/// Linear, at n * q.
+pub const FERROSTAT_INTERPOLATION_INTERPOLATED_INVERTED_CDF: ferrostat_interpolation = 8;
+/// Linear, at n * q + 1/2.
+pub const FERROSTAT_INTERPOLATION_HAZEN: ferrostat_interpolation = 9;
+/// Linear, at (n + 1) * q.
+pub const FERROSTAT_INTERPOLATION_WEIBULL: ferrostat_interpolation = 10;
+/// Linear, at (n + 1/3) * q + 1/3.
+pub const FERROSTAT_INTERPOLATION_MEDIAN_UNBIASED: ferrostat_interpolation = 11;
+/// Linear, at (n + 1/4) * q + 3/8.
+pub const FERROSTAT_INTERPOLATION_NORMAL_UNBIASED: ferrostat_interpolation = 12;
 
 /// The median over some axes. The values that are reduced together form a row, in row-major order.
 #[repr(C)]
@@ -67,9 +85,10 @@ pub struct ferrostat_kthvalue_desc {
     pub k: i64,
 }
 
-/// Quantiles over some axes. Among n values the position of q is q * (n - 1), in float64. For float32 q
-/// and rows of at most 2^24 it is rounded to float32, as in PyTorch. Between a finite value and an
-/// infinity the result is the infinity, and between -infinity and +infinity it is NaN.
+/// Quantiles over some axes. Among n values the position of q is q * (n - 1), unless the interpolation has its
+/// own, in float64. For float32 q and rows of at most 2^24 the product of q and the count is rounded to float32, as
+/// in PyTorch. Between a finite value and an infinity the result is the infinity, and between -infinity and
+/// +infinity it is NaN.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct ferrostat_quantile_desc {
@@ -94,9 +113,9 @@ pub struct ferrostat_quantile_desc {
     pub q_memory: ferrostat_memory,
     pub interpolation: ferrostat_interpolation,
     /// Optional, for derivatives. It gets the index in its row of the element that a stable sort puts at the floor
-    /// of each position, laid out as `values`, and then of each one at the ceiling. Lower, higher and nearest round
-    /// the position first. Where NaNs make the result NaN, both have the last rank, or with FERROSTAT_SKIP_NAN the
-    /// first. On CUDA, a row may then have at most 2^32 - 2^16 values, and the input 2^37.
+    /// of each position, laid out as `values`, and then of each one at the ceiling. An interpolation that picks a value
+    /// rounds the position first. Where NaNs make the result NaN, both have the last rank, or with FERROSTAT_SKIP_NAN
+    /// the first. On CUDA, a row may then have at most 2^32 - 2^16 values, and the input 2^37.
     pub neighbours: *mut i64,
     /// Given together with `neighbours`. It gets the share of each in its result, which is the derivative by it.
     pub weights: *mut f64,
@@ -297,14 +316,21 @@ pub(super) unsafe fn quantiles(
         FERROSTAT_INTERPOLATION_HIGHER => Interpolation::Higher,
         FERROSTAT_INTERPOLATION_NEAREST => Interpolation::Nearest,
         FERROSTAT_INTERPOLATION_MIDPOINT => Interpolation::Midpoint,
+        FERROSTAT_INTERPOLATION_INVERTED_CDF => Interpolation::InvertedCdf,
+        FERROSTAT_INTERPOLATION_AVERAGED_INVERTED_CDF => Interpolation::AveragedInvertedCdf,
+        FERROSTAT_INTERPOLATION_CLOSEST_OBSERVATION => Interpolation::ClosestObservation,
+        FERROSTAT_INTERPOLATION_INTERPOLATED_INVERTED_CDF => Interpolation::InterpolatedInvertedCdf,
+        FERROSTAT_INTERPOLATION_HAZEN => Interpolation::Hazen,
+        FERROSTAT_INTERPOLATION_WEIBULL => Interpolation::Weibull,
+        FERROSTAT_INTERPOLATION_MEDIAN_UNBIASED => Interpolation::MedianUnbiased,
+        FERROSTAT_INTERPOLATION_NORMAL_UNBIASED => Interpolation::NormalUnbiased,
         other => return Err(unknown("interpolation", other, "a FERROSTAT_INTERPOLATION_*")),
     };
     let gives_elements = desc.flags & FERROSTAT_QUANTILE_ELEMENTS != 0;
-    let is_between = matches!(interpolation, Interpolation::Linear | Interpolation::Midpoint);
     require!(
-        !gives_elements || !(is_between || desc.flags & FERROSTAT_VALUES_F64 != 0),
-        "flags has FERROSTAT_QUANTILE_ELEMENTS; use the interpolation lower, higher or nearest, \
-         without FERROSTAT_VALUES_F64"
+        !gives_elements || (interpolation.picks_element() && desc.flags & FERROSTAT_VALUES_F64 == 0),
+        "flags has FERROSTAT_QUANTILE_ELEMENTS; use the interpolation lower, higher, nearest, \
+         inverted CDF or closest observation, without FERROSTAT_VALUES_F64"
     );
     let single_precision = dtype == DType::F32 && rows.n() <= 1 << 24;
     let mut quantiles = Quantiles {

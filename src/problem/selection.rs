@@ -79,7 +79,7 @@ impl Target {
     }
 }
 
-/// The position of `q` is `q * (m - 1)`. Both back ends turn it into a value by the same steps, without
+/// [`Places`] gives the position of `q`. Both back ends turn it into a value by the same steps, without
 /// fused multiply-adds. With `a` and `b` the values at its floor and ceiling as float64, and `w` its fraction:
 ///
 /// - `a` if `w == 0` or `a == b`;
@@ -97,7 +97,7 @@ pub struct Quantiles {
     pub host: Vec<f64>,
     pub device: usize,
     pub dtype: DType,
-    /// Whether the position is the float32 product of float32 factors.
+    /// Whether the product of q and a count is that of two float32 numbers.
     pub single_precision: bool,
     pub interpolation: Interpolation,
     /// Whether a result is the element of its rank, in the input's type. Its position then has no fraction.
@@ -115,12 +115,70 @@ pub struct Neighbours {
     pub weights: usize,
 }
 
+/// NumPy's methods.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Interpolation {
     Linear,
     Lower,
     Higher,
-    /// Ties go to the even rank.
+    Nearest,
+    Midpoint,
+    InvertedCdf,
+    AveragedInvertedCdf,
+    ClosestObservation,
+    InterpolatedInvertedCdf,
+    Hazen,
+    Weibull,
+    MedianUnbiased,
+    NormalUnbiased,
+}
+
+impl Interpolation {
+    #[inline]
+    pub fn rule(self) -> (Places, Rounding) {
+        // The parameters are those of Hyndman and Fan.
+        let from_one = |alpha: f64, beta: f64| Places::FromOne { alpha, slope: 1.0 - alpha - beta };
+        match self {
+            Self::Linear => (Places::FromZero, Rounding::Linear),
+            Self::Lower => (Places::FromZero, Rounding::Lower),
+            Self::Higher => (Places::FromZero, Rounding::Higher),
+            Self::Nearest => (Places::FromZero, Rounding::Nearest),
+            Self::Midpoint => (Places::FromZero, Rounding::Midpoint),
+            Self::InvertedCdf => (from_one(0.0, 1.0), Rounding::Higher),
+            Self::AveragedInvertedCdf => (Places::Averaged, Rounding::Linear),
+            Self::ClosestObservation => (from_one(0.0, 1.0), Rounding::Nearest),
+            Self::InterpolatedInvertedCdf => (from_one(0.0, 1.0), Rounding::Linear),
+            Self::Hazen => (from_one(0.5, 0.5), Rounding::Linear),
+            Self::Weibull => (from_one(0.0, 0.0), Rounding::Linear),
+            Self::MedianUnbiased => (from_one(1.0 / 3.0, 1.0 / 3.0), Rounding::Linear),
+            Self::NormalUnbiased => (from_one(0.375, 0.375), Rounding::Linear),
+        }
+    }
+
+    /// Whether every result is one of the values.
+    pub fn picks_element(self) -> bool {
+        !matches!(self.rule().1, Rounding::Linear | Rounding::Midpoint)
+    }
+}
+
+/// Where a q lies among `m` sorted values.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Places {
+    /// At `q * (m - 1)`, with the least value at 0.
+    FromZero,
+    /// At `q * m + (alpha + q * slope)`, with the least value at 1, and clamped to `1..=m`.
+    FromOne { alpha: f64, slope: f64 },
+    /// Likewise, but at `q * m + 1 / 2` if that product is whole, and else at its ceiling.
+    Averaged,
+}
+
+/// What becomes of a place between two values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rounding {
+    Linear,
+    Lower,
+    Higher,
+    /// Ties go to the even place.
     Nearest,
     Midpoint,
 }

@@ -5,7 +5,12 @@ import warnings
 import numpy as np
 import pytest
 
-METHODS = ("linear", "lower", "higher", "nearest", "midpoint")
+PICKING_METHODS = ("lower", "higher", "nearest", "inverted_cdf", "closest_observation")
+METHODS = (
+    *PICKING_METHODS,
+    *("linear", "midpoint", "averaged_inverted_cdf", "interpolated_inverted_cdf"),
+    *("hazen", "weibull", "median_unbiased", "normal_unbiased"),
+)
 AXES = (None, 0, -1, (0, 2), [2, 1], (0, 1, 2), ())
 QUANTILES = ("quantile", "nanquantile", "percentile", "nanpercentile")
 
@@ -58,7 +63,7 @@ def test_q_of_any_shape_and_type(layer):
     assert layer.quantile(sample(), [], 1).shape == (0, 6, 8)
 
 
-@pytest.mark.parametrize("method", ["lower", "higher", "nearest"])
+@pytest.mark.parametrize("method", PICKING_METHODS)
 @pytest.mark.parametrize("dtype", ["i4", "i8", "u8"])
 def test_a_float32_q_gives_a_float32_position(layer, method, dtype):
     for name, whole in (("quantile", 1), ("percentile", 100)):
@@ -214,4 +219,4 @@ def test_limits(layer):
     with pytest.raises(ValueError, match="the limit is 8"):
         layer.median(np.ones((2,) * 9), 0)
     with pytest.raises(ValueError, match="use one of 'linear'"):
-        layer.quantile(sample(), 0.5, method="hazen")
+        layer.quantile(sample(), 0.5, method="cubic")

@@ -9,7 +9,26 @@ from ferrostat import _abi
 from . import data
 from .job import Case, code, flags, same_bits
 
-INTERPOLATIONS = ("linear", "lower", "higher", "nearest", "midpoint")
+# Hyndman and Fan's alpha and beta, for the methods that count the values from 1.
+FROM_ONE = {
+    "inverted_cdf": (0, 1),
+    "averaged_inverted_cdf": (0, 1),
+    "closest_observation": (0, 1),
+    "interpolated_inverted_cdf": (0, 1),
+    "hazen": (1 / 2, 1 / 2),
+    "weibull": (0, 0),
+    "median_unbiased": (1 / 3, 1 / 3),
+    "normal_unbiased": (3 / 8, 3 / 8),
+}
+INTERPOLATIONS = ("linear", "lower", "higher", "nearest", "midpoint", *FROM_ONE)
+ROUNDINGS = {
+    "lower": np.floor,
+    "higher": np.ceil,
+    "nearest": np.rint,
+    "inverted_cdf": np.ceil,
+    "averaged_inverted_cdf": lambda place: np.where(place % 1 == 0, place + 0.5, np.ceil(place)),
+    "closest_observation": np.rint,
+}
 # Past this many values the rows repeat, which keeps the reference cheap.
 DISTINCT_VALUES = 60_000
 
@@ -178,11 +197,13 @@ class SortedRows:
 
     def positions(self, q, interpolation):
         precision = q.dtype if self.rows.shape[1] <= 2**24 else np.float64
-        position = np.where((q >= 0) & (q <= 1), q, 0)[:, None].astype(precision) * self.last.astype(
-            precision
-        )
-        snap = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}.get(interpolation, lambda x: x)
-        return snap(position.astype(np.float64))
+        q, origin = np.where((q >= 0) & (q <= 1), q, 0)[:, None], int(interpolation in FROM_ONE)
+        place = (q.astype(precision) * (self.last + origin).astype(precision)).astype(np.float64)
+        if origin:
+            alpha, beta = FROM_ONE[interpolation]
+            place += alpha + q.astype(np.float64) * (1 - alpha - beta)
+        place = ROUNDINGS.get(interpolation, lambda place: place)(place)
+        return np.clip(place - origin, 0, self.last)
 
     def neighbours(self, q, interpolation):
         position = self.positions(q, interpolation)

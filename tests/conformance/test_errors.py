@@ -101,7 +101,7 @@ SPECIFIC = {
         ({"q_count": -1}, "q_count is -1"),
         ({"q_dtype": _abi.F16}, "q_dtype"),
         ({"q_memory": 0}, "q_memory is 0"),
-        ({"interpolation": 5}, "interpolation is 5", UNSUPPORTED),
+        ({"interpolation": 13}, "interpolation is 13", UNSUPPORTED),
         ({"interpolation": -1}, "interpolation is -1"),
     ],
     "segment_topk": [

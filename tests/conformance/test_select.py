@@ -122,7 +122,9 @@ class TestEachClass:
         Median(shape, axes=(axis,), layout=layout, data="few", index_dtype="i64").run(backend)
 
     def test_interpolations(self, backend, shape, axis):
-        for i, interpolation in enumerate(INTERPOLATIONS):
+        """The classes take turns with the methods that count from 1, whose positions all kernels share."""
+        turn = CLASSES.index((shape, axis)) % 4
+        for i, interpolation in enumerate(INTERPOLATIONS[:5] + INTERPOLATIONS[5 + turn :: 4]):
             options = {"q_dtype": ("f32", "f64")[i % 2], "q_on_device": i < 2}
             Quantile(shape, 5, interpolation, axes=(axis,), **options).run(backend)
 
@@ -152,6 +154,12 @@ def test_edge_shapes(backend, case):
 
 @pytest.mark.parametrize("interpolation", INTERPOLATIONS)
 def test_quantiles_are_numpys(backend, interpolation):
-    values, q = np.random.default_rng(0).standard_normal((7, 101)), (0, 0.005, 0.015, 0.123, 0.5, 0.777, 1)
-    results = Quantile(values.shape, q, interpolation, axes=(1,), dtype="f64", values=values).run(backend)
-    np.testing.assert_allclose(results["values"], np.quantile(values, q, 1, method=interpolation), 1e-14)
+    """Each row has its own count, from 1 to 101, and many of the positions are whole or halfway."""
+    values = np.random.default_rng(0).standard_normal((101, 101))
+    values[np.triu_indices(101, 1)] = np.nan
+    q = (0, 0.005, 0.015, 0.1, 0.123, 0.25, 0.5, 0.7, 0.777, 0.999, 1)
+    options = {"axes": (1,), "dtype": "f64", "values": values, "skip_nan": True}
+    results = Quantile(values.shape, q, interpolation, **options).run(backend)
+    tolerance = 1e-14 * (interpolation == "midpoint")
+    want = np.nanquantile(values, q, 1, method=interpolation)
+    np.testing.assert_allclose(results["values"], want, 0, tolerance)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -10,17 +10,25 @@ from ferrostat import _abi
 from ferrostat._arrays.axes import Axes, several_axes
 from ferrostat._arrays.library import Array, ArrayLibrary, dtype_code, is_float
 
-Method: TypeAlias = Literal["linear", "lower", "higher", "nearest", "midpoint"]
+Method: TypeAlias = Literal[
+    "linear",
+    "lower",
+    "higher",
+    "nearest",
+    "midpoint",
+    "inverted_cdf",
+    "averaged_inverted_cdf",
+    "closest_observation",
+    "interpolated_inverted_cdf",
+    "hazen",
+    "weibull",
+    "median_unbiased",
+    "normal_unbiased",
+]
 
-_INTERPOLATIONS = {
-    "linear": _abi.INTERPOLATION_LINEAR,
-    "lower": _abi.INTERPOLATION_LOWER,
-    "higher": _abi.INTERPOLATION_HIGHER,
-    "nearest": _abi.INTERPOLATION_NEAREST,
-    "midpoint": _abi.INTERPOLATION_MIDPOINT,
-}
+_INTERPOLATIONS = {method: getattr(_abi, f"INTERPOLATION_{method.upper()}") for method in get_args(Method)}
 # The methods whose result is an element.
-_ROUNDINGS = ("lower", "higher", "nearest")
+_ROUNDINGS = ("lower", "higher", "nearest", "inverted_cdf", "closest_observation")
 _FLOAT64 = np.dtype(np.float64)
 
 
@@ -84,7 +92,7 @@ class QuantileOperations(ArrayLibrary):
         *,
         weights: None = None,
     ) -> Array:
-        """As `numpy.quantile`, for five of its methods. The input is never written."""
+        """As `numpy.quantile`. The input is never written."""
         rows = Reduction(self.readable("a", a), axis, keepdims, False)
         return self._quantile(rows, q, 1, method, out, weights)
 
@@ -153,9 +161,7 @@ class QuantileOperations(ArrayLibrary):
         if method not in _INTERPOLATIONS:
             raise ValueError(f"method is {method!r}; use one of {', '.join(map(repr, _INTERPOLATIONS))}")
         if weights is not None:
-            raise ValueError(
-                "weights must be None; NumPy takes them only for 'inverted_cdf', which is not here"
-            )
+            raise ValueError("weights must be None")
         if not rows.n and not rows.flags:
             raise IndexError(f"a reduced axis of shape {rows.array.shape} is empty, so it has no quantile")
         a, keeps_type = rows.array, type(q) in (int, float)

@@ -1,6 +1,6 @@
 //! Which ranks a median or quantile needs, and how their values become the result.
 
-use crate::problem::{Interpolation, Target};
+use crate::problem::{Places, Rounding, Target};
 
 /// A result lies `weight` of the way from the value of rank `low` to that of rank `high`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,17 +27,24 @@ impl Position {
             Target::MeanMedian => return Self { low: (m - 1) / 2, high: m / 2, weight: 0.5, midpoint: true },
             Target::Quantiles(quantiles) => quantiles,
         };
-        let (q, last) = (quantiles.host[t], m - 1);
-        let position =
+        let (q, (places, rounding)) = (quantiles.host[t], quantiles.interpolation.rule());
+        let origin = usize::from(!matches!(places, Places::FromZero));
+        let last = m - 1 + origin;
+        let product =
             if quantiles.single_precision { f64::from(q as f32 * last as f32) } else { q * last as f64 };
-        let low = position as usize;
-        let weight = position - low as f64;
+        let place = match places {
+            Places::FromZero => product,
+            Places::FromOne { alpha, slope } => (product + (alpha + q * slope)).clamp(1.0, m as f64),
+            Places::Averaged => ((product.floor() + product.ceil() + 1.0) / 2.0).clamp(1.0, m as f64),
+        };
+        let weight = place - (place as usize) as f64;
+        let low = place as usize - origin;
         let high = low + usize::from(weight > 0.0);
-        match quantiles.interpolation {
-            Interpolation::Lower => exactly(low),
-            Interpolation::Higher => exactly(high),
-            Interpolation::Nearest => exactly(position.round_ties_even() as usize),
-            rule => Self { low, high, weight, midpoint: rule == Interpolation::Midpoint },
+        match rounding {
+            Rounding::Lower => exactly(low),
+            Rounding::Higher => exactly(high),
+            Rounding::Nearest => exactly(place.round_ties_even() as usize - origin),
+            rule => Self { low, high, weight, midpoint: rule == Rounding::Midpoint },
         }
     }
 

@@ -11,6 +11,11 @@ pub const TARGET_HIGHER: u32 = 6;
 pub const TARGET_NEAREST: u32 = 7;
 pub const TARGET_MIDPOINT: u32 = 8;
 
+/// Where a q lies, as in `problem::Places`.
+pub const PLACES_FROM_ZERO: u32 = 0;
+pub const PLACES_FROM_ONE: u32 = 1;
+pub const PLACES_AVERAGED: u32 = 2;
+
 pub const NAN_SPREADS: u32 = 0;
 pub const NAN_SKIPPED: u32 = 1;
 pub const NAN_RANKS_LAST: u32 = 2;
@@ -89,7 +94,9 @@ pub struct Targets {
     pub as_keys: u32,
     /// Write interpolated values as float64.
     pub values_f64: u32,
-    pub unused: u32,
+    pub places: u32,
+    pub alpha: f64,
+    pub slope: f64,
     pub host_q: [f64; MOST_HOST_Q],
 }
 

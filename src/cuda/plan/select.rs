@@ -10,7 +10,7 @@ use super::{Context, Launch, Plan, Strategy, ranks, rows, strategy};
 use crate::cuda::kernels;
 use crate::cuda::params::common::Input;
 use crate::cuda::params::select::*;
-use crate::problem::{DType, Interpolation, NanRule, Select, Target};
+use crate::problem::{DType, NanRule, Places, Rounding, Select, Target};
 use bytemuck::Zeroable;
 
 const STRATEGIES: &[Strategy<Select>] = &[
@@ -175,12 +175,18 @@ pub fn batches(problem: &Select, most: u64) -> impl Iterator<Item = Targets> {
         Target::MeanMedian => targets.kind = TARGET_MEAN_MEDIAN,
         Target::Rank(rank) => (targets.kind, targets.rank) = (TARGET_RANK, *rank),
         Target::Quantiles(quantiles) => {
-            targets.kind = match quantiles.interpolation {
-                Interpolation::Linear => TARGET_LINEAR,
-                Interpolation::Lower => TARGET_LOWER,
-                Interpolation::Higher => TARGET_HIGHER,
-                Interpolation::Nearest => TARGET_NEAREST,
-                Interpolation::Midpoint => TARGET_MIDPOINT,
+            let (places, rounding) = quantiles.interpolation.rule();
+            targets.kind = match rounding {
+                Rounding::Linear => TARGET_LINEAR,
+                Rounding::Lower => TARGET_LOWER,
+                Rounding::Higher => TARGET_HIGHER,
+                Rounding::Nearest => TARGET_NEAREST,
+                Rounding::Midpoint => TARGET_MIDPOINT,
+            };
+            (targets.places, targets.alpha, targets.slope) = match places {
+                Places::FromZero => (PLACES_FROM_ZERO, 0.0, 0.0),
+                Places::FromOne { alpha, slope } => (PLACES_FROM_ONE, alpha, slope),
+                Places::Averaged => (PLACES_AVERAGED, 0.0, 0.0),
             };
             targets.device_q = quantiles.device as u64;
             targets.wide_q = (quantiles.dtype == DType::F64).into();
