@@ -97,6 +97,9 @@ struct CUstream_st;
 // It is for ferrostat_batchnorm_forward and _backward, and changes nothing with FERROSTAT_BATCHNORM_EVAL.
 #define FERROSTAT_BATCHNORM_INSTANCE 524288
 
+// Flag for the functions of segments: `offsets` are int32_t, not int64_t.
+#define FERROSTAT_OFFSETS_I32 16
+
 // FERROSTAT_OK, or one of FERROSTAT_ERROR_*. Later releases may add errors.
 typedef int32_t ferrostat_status;
 
@@ -335,6 +338,74 @@ typedef struct ferrostat_moving_median_desc {
   int32_t reserved;
 } ferrostat_moving_median_desc;
 
+// The best k values of each segment of the first axis, for each index of the other axes.
+//
+// Segment i is from offsets[i] up to offsets[i + 1], so there are `segments` + 1 offsets. They are dense, and in the
+// same memory as the input. They need not start at 0 or end at shape[0]. On the host, offsets that fall or leave
+// 0..shape[0] are an error. On CUDA a segment's start is clamped to 0..shape[0], and its end to start..shape[0].
+// Indices count along the whole first axis. For ferrostat_workspace_bound, the offsets are part of the input.
+typedef struct ferrostat_segment_topk_desc {
+  uint32_t struct_size;
+  // FERROSTAT_TOPK_SMALLEST, FERROSTAT_TOPK_UNSORTED, FERROSTAT_TOPK_BY_MAGNITUDE, FERROSTAT_OFFSETS_I32,
+  // FERROSTAT_INDICES_I32 and FERROSTAT_PORTABLE.
+  uint32_t flags;
+  ferrostat_memory memory;
+  ferrostat_dtype dtype;
+  // The most CPU threads to use on host memory, or 0 for one on each core.
+  int32_t threads;
+  // At least 1.
+  int32_t ndim;
+  const int64_t *shape;
+  const int64_t *strides;
+  int64_t segments;
+  // From 0. The results of a segment shorter than k end with index -1 and value 0.
+  int64_t k;
+} ferrostat_segment_topk_desc;
+
+// The median of each segment, with segments as in ferrostat_segment_topk_desc.
+typedef struct ferrostat_segment_median_desc {
+  uint32_t struct_size;
+  // FERROSTAT_OFFSETS_I32, and the flags of ferrostat_median_desc.
+  uint32_t flags;
+  ferrostat_memory memory;
+  ferrostat_dtype dtype;
+  // The most CPU threads to use on host memory, or 0 for one on each core.
+  int32_t threads;
+  // At least 1.
+  int32_t ndim;
+  const int64_t *shape;
+  const int64_t *strides;
+  int64_t segments;
+  // Optional: an empty segment's result, as one element of the values' type in host memory. Without it that is
+  // NaN, or 0 for integers. Its index is -1.
+  const void *fill;
+} ferrostat_segment_median_desc;
+
+// Quantiles of each segment, with segments as in ferrostat_segment_topk_desc. Each segment gives what
+// ferrostat_quantile gives for a row.
+typedef struct ferrostat_segment_quantile_desc {
+  uint32_t struct_size;
+  // FERROSTAT_OFFSETS_I32, FERROSTAT_INDICES_I32, FERROSTAT_SKIP_NAN, FERROSTAT_VALUES_F64,
+  // FERROSTAT_QUANTILE_ELEMENTS and FERROSTAT_PORTABLE.
+  uint32_t flags;
+  ferrostat_memory memory;
+  ferrostat_dtype dtype;
+  // The most CPU threads to use on host memory, or 0 for one on each core.
+  int32_t threads;
+  // At least 1.
+  int32_t ndim;
+  const int64_t *shape;
+  const int64_t *strides;
+  int64_t segments;
+  // As in ferrostat_segment_median_desc.
+  const void *fill;
+  // This and the next three are as in ferrostat_quantile_desc.
+  int32_t q_count;
+  ferrostat_dtype q_dtype;
+  ferrostat_memory q_memory;
+  ferrostat_interpolation interpolation;
+} ferrostat_segment_quantile_desc;
+
 // Names a function for ferrostat_describe: one of FERROSTAT_OPERATION_*.
 typedef int32_t ferrostat_operation;
 
@@ -502,6 +573,12 @@ typedef void (*ferrostat_launch_visitor)(const struct ferrostat_launch *launch, 
 
 #define FERROSTAT_OPERATION_MOVING_MEDIAN 13
 
+#define FERROSTAT_OPERATION_SEGMENT_TOPK 14
+
+#define FERROSTAT_OPERATION_SEGMENT_MEDIAN 15
+
+#define FERROSTAT_OPERATION_SEGMENT_QUANTILE 16
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -517,7 +594,8 @@ const char *ferrostat_cuda_targets(void);
 ferrostat_status ferrostat_preload(ferrostat_stream stream);
 
 // A workspace size that is enough for any call with inputs and outputs no larger than these:
-// input_bytes / 8 + 2 * output_bytes + 4 MiB. Count the input's elements, not the memory that they span.
+// input_bytes / 8 + 2 * output_bytes + 4 MiB. Count the input's elements, not the memory that they span, and
+// a call's offsets with them.
 // Count optional outputs too: values and indices, or batchnorm's 16 saved bytes for each mean.
 ferrostat_status ferrostat_workspace_bound(size_t input_bytes, size_t output_bytes, size_t *bytes);
 
@@ -690,6 +768,53 @@ ferrostat_status ferrostat_moving_median(const struct ferrostat_moving_median_de
                                          void *workspace,
                                          size_t workspace_bytes,
                                          ferrostat_stream stream);
+
+// The bytes of workspace that ferrostat_segment_topk needs.
+ferrostat_status ferrostat_segment_topk_workspace(const struct ferrostat_segment_topk_desc *desc,
+                                                  size_t *bytes);
+
+// Writes the best k of each segment, best first. `values` and `indices` are dense: `segments`, k, then the shape
+// without its first axis. One of them may be null.
+ferrostat_status ferrostat_segment_topk(const struct ferrostat_segment_topk_desc *desc,
+                                        const void *input,
+                                        const void *offsets,
+                                        void *values,
+                                        void *indices,
+                                        void *workspace,
+                                        size_t workspace_bytes,
+                                        ferrostat_stream stream);
+
+// The bytes of workspace that ferrostat_segment_median needs.
+ferrostat_status ferrostat_segment_median_workspace(const struct ferrostat_segment_median_desc *desc,
+                                                    size_t *bytes);
+
+// Writes the median of each segment. `values` and `indices` are dense: `segments`, then the shape without its
+// first axis. An index is the lowest in its segment that holds the value. `indices` may be null.
+ferrostat_status ferrostat_segment_median(const struct ferrostat_segment_median_desc *desc,
+                                          const void *input,
+                                          const void *offsets,
+                                          void *values,
+                                          void *indices,
+                                          void *workspace,
+                                          size_t workspace_bytes,
+                                          ferrostat_stream stream);
+
+// The bytes of workspace that ferrostat_segment_quantile needs.
+ferrostat_status ferrostat_segment_quantile_workspace(const struct ferrostat_segment_quantile_desc *desc,
+                                                      size_t *bytes);
+
+// Writes each q's quantile of each segment. `values` is dense: `q_count`, `segments`, then the shape without its
+// first axis. Its type is as for ferrostat_quantile. `indices` is null, or with FERROSTAT_QUANTILE_ELEMENTS may get
+// the lowest index in its segment that holds each value, laid out as `values`.
+ferrostat_status ferrostat_segment_quantile(const struct ferrostat_segment_quantile_desc *desc,
+                                            const void *input,
+                                            const void *offsets,
+                                            const void *q,
+                                            void *values,
+                                            void *indices,
+                                            void *workspace,
+                                            size_t workspace_bytes,
+                                            ferrostat_stream stream);
 
 // Visits, in order, the launches that an operation would make with FERROSTAT_PORTABLE. Running them on one
 // stream gives its result. `desc` is the operation's descriptor, for CUDA memory, and `pointers` are its
