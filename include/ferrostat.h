@@ -805,7 +805,8 @@ ferrostat_status ferrostat_segment_quantile_workspace(const struct ferrostat_seg
 
 // Writes each q's quantile of each segment. `values` is dense: `q_count`, `segments`, then the shape without its
 // first axis. Its type is as for ferrostat_quantile. `indices` is null, or with FERROSTAT_QUANTILE_ELEMENTS may get
-// the lowest index in its segment that holds each value, laid out as `values`.
+// the lowest index in its segment that holds each value, laid out as `values`. A q in CUDA memory that is outside
+// [0, 1] gives the index -1.
 ferrostat_status ferrostat_segment_quantile(const struct ferrostat_segment_quantile_desc *desc,
                                             const void *input,
                                             const void *offsets,

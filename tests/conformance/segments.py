@@ -164,7 +164,9 @@ class SegmentSelect(Segments):
             for segments, starts, rows in self.groups(source, offsets):
                 for name, array in reference(selection.SortedRows(rows, self.skip_nan)).items():
                     array = array.reshape(full[0], len(segments), features)
-                    want[name][:, segments] = array + starts[:, None] if name == "indices" else array
+                    if name == "indices":
+                        array = np.where(array < 0, -1, array + starts[:, None])
+                    want[name][:, segments] = array
             for name, array in results.items():
                 same_bits(name, array, want[name].reshape(shape))
 
@@ -205,7 +207,12 @@ class SegmentQuantile(SegmentSelect):
                 return {"values": rows.quantiles(q, self.interpolation)}
             ranks = np.where(rows.is_nan, rows.last, rows.positions(q, self.interpolation)).astype(np.int64)
             each = [rows.element(rank, self.index_dtype) for rank in ranks]
-            return {name: np.stack([found[name] for found in each]) for name in each[0]}
+            results = {name: np.stack([found[name] for found in each]) for name in each[0]}
+            dtype, is_bad = rows.rows.dtype, ~((q >= 0) & (q <= 1))
+            results["values"][is_bad] = np.nan if data.is_float(dtype) else data.limits(dtype)[1]
+            if self.index_dtype:
+                results["indices"][is_bad] = -1
+            return results
 
         return self.select(
             job,

@@ -22,6 +22,7 @@ OPERATIONS = [
     SegmentQuantile((), q=3, q_on_device=True),
     SegmentQuantile((), q=3, interpolation="nearest", elements=True, index_dtype="i32", skip_nan=True),
 ]
+PICKS = ("lower", "higher", "nearest", "inverted_cdf", "closest_observation")
 # Around every power of two, where one method or class of lengths gives way to the next.
 EDGES = tuple(2**bits + step for bits in range(15) for step in (-1, 0, 1))
 
@@ -100,6 +101,15 @@ def test_positions_are_single_precision_only_in_segments_of_at_most_2_to_the_24(
     assert case.but(interpolation="lower").run(backend)["values"].tolist() == [[1, 0]]
 
 
+def test_a_device_q_out_of_range_gives_nan_and_no_index(gpu_backend: Any) -> None:
+    case = SegmentQuantile(
+        (24_000,), (5, 0, 200, 3000, 20_000), q=(-0.1, 0.5, np.nan, 2), q_on_device=True, fill=7
+    )
+    case.run(gpu_backend)
+    for dtype in ("f32", "i16"):
+        case.but(interpolation="lower", elements=True, index_dtype="i64", dtype=dtype).run(gpu_backend)
+
+
 WILD_OFFSETS = [
     ((0, 5, 3, 900), r"offsets\[2\] is 3, after 5"),
     ((-1, 5, 900), r"offsets\[0\] is -1"),
@@ -159,7 +169,7 @@ def any_case(rng: random.Random) -> Case:
             outputs=rng.choice(["both", "both", "values", "indices"]),
         )
     interpolation = rng.choice(INTERPOLATIONS)
-    is_element = either() and (kind == 1 or interpolation not in ("linear", "midpoint"))
+    is_element = either() and (kind == 1 or interpolation in PICKS)
     common |= {
         "skip_nan": either(),
         "fill": rng.choice([None, 5]),
