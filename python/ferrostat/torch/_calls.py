@@ -2,13 +2,14 @@
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ferrostat import _abi
 from ferrostat._arrays import query_size, run
+from ferrostat.torch._arguments import check_storage
 
 DTYPES = {
     torch.float16: _abi.F16,
@@ -30,22 +31,51 @@ def host_bytes(tensor: Tensor) -> bytes:
     return ctypes.string_at(dense.data_ptr(), dense.nbytes)
 
 
-def describe(kind: type[ctypes.Structure], input: Tensor, flags: int, **fields: Any) -> ctypes.Structure:
-    memory = _abi.MEMORY_CUDA if input.is_cuda else _abi.MEMORY_HOST
-    common = (ctypes.sizeof(kind), flags, memory, DTYPES[input.dtype], torch.get_num_threads())
-    return kind(*common, input.ndim, _int64s(input.shape), _int64s(input.stride()), **fields)
+class Described(NamedTuple):
+    operation: str
+    desc: ctypes.Structure
+    workspace_bytes: int
 
 
-def call(operation: str, desc: ctypes.Structure, input: Tensor, *others: Tensor | int) -> None:
-    """Runs on the input's device and its current stream. A tensor without elements counts as absent."""
-    pointers = [
-        each if isinstance(each, int) else each.data_ptr() if each.numel() else None
-        for each in (input, *others)
-    ]
+def layout(input: Tensor) -> tuple[Any, ...]:
+    """All that a descriptor says of an input and of where it runs. It can be the key of a cache."""
+    return input.is_cuda, input.dtype, torch.get_num_threads(), input.shape, input.stride()
+
+
+def describe(
+    operation: str, kind: type[ctypes.Structure], layout: tuple[Any, ...], flags: int, **fields: Any
+) -> Described:
+    is_cuda, dtype, threads, shape, strides = layout
+    memory = _abi.MEMORY_CUDA if is_cuda else _abi.MEMORY_HOST
+    common = (ctypes.sizeof(kind), flags, memory, DTYPES[dtype], threads)
+    desc = kind(*common, len(shape), _int64s(shape), _int64s(strides), **fields)
+    return Described(operation, desc, query_size(f"{operation}_workspace", desc) if is_cuda else 0)
+
+
+def address(tensor: Tensor) -> int | None:
+    """A tensor without elements counts as absent."""
+    return tensor.data_ptr() if tensor.numel() else None
+
+
+def _check(name: str, tensor: Tensor) -> None:
+    """`check_storage`, which is slow, for all but a dense tensor that fits."""
+    needed = (tensor.storage_offset() + tensor.numel()) * tensor.itemsize
+    if not tensor.is_contiguous() or needed > tensor.untyped_storage().nbytes():
+        check_storage(**{name: tensor})
+
+
+def dense(name: str, tensor: Tensor) -> Tensor:
+    _check(name, tensor)
+    return tensor.contiguous()
+
+
+def call(described: Described, input: Tensor, *others: int | None) -> None:
+    """Runs on the input's device and its current stream."""
+    _check("input", input)
+    (operation, desc, size), pointers = described, [address(input), *others]
     if not input.is_cuda:
         return run(operation, desc, pointers)
-    device, size = input.get_device(), query_size(f"{operation}_workspace", desc)
-    with torch.cuda.device(device):
+    with torch.cuda.device(device := input.get_device()):
         workspace = input.new_empty(size, dtype=torch.uint8)
         # `torch.cuda.current_stream()` takes as long as a launch.
         stream = torch._C._cuda_getCurrentRawStream(device)

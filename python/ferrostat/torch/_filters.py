@@ -33,7 +33,6 @@ def _rank_filter(
     skip_nan: bool,
 ) -> tuple[Tensor, Tensor]:
     """The values, and the row-major index of each or -1. The rank is settled here, as it depends on the footprint."""
-    _arguments.check_storage(input=input)
     window = _window.Window(sizes, origins, borders, has_several_modes)
     members = None if footprint is None else _calls.host_bytes(footprint.bool())
     if input.is_floating_point():
@@ -42,8 +41,9 @@ def _rank_filter(
         fill = _window.integer_bytes(cval, input.itemsize, input.dtype == torch.bool)
     fields = _window.fields(window, _window.rank_in(window, members, rank, percentile), members, fill)
     values, indices = _empty_results(input, with_indices)
-    desc = _calls.describe(_abi.RankFilterDesc, input, _abi.SKIP_NAN * skip_nan, **fields)
-    _calls.call("rank_filter", desc, input, values, indices)
+    layout, flags = _calls.layout(input), _abi.SKIP_NAN * skip_nan
+    described = _calls.describe("rank_filter", _abi.RankFilterDesc, layout, flags, **fields)
+    _calls.call(described, input, _calls.address(values), _calls.address(indices))
     return values, indices
 
 

@@ -1,6 +1,7 @@
 """The operators of selection by segment, with what tracers and vmap need of them. Only `spread` has a derivative."""
 
 import ctypes
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -35,42 +36,52 @@ def _check_offsets(input: Tensor, offsets: Tensor) -> None:
         raise TypeError(f"offsets has dtype {offsets.dtype}; use torch.int64 or torch.int32")
     if offsets.ndim != 1:
         raise ValueError(f"offsets has shape {tuple(offsets.shape)}; it must have one dimension")
-    torch._check_value(
-        offsets.shape[0] > 0, lambda: "offsets is empty; it needs one more value than segments"
-    )
+    # A size may be symbolic. For one that is not, the check would cost more than its condition.
+    if (has_any := offsets.shape[0] > 0) is not True:
+        torch._check_value(has_any, lambda: "offsets is empty; it needs one more value than segments")
+
+
+# Making a descriptor and sizing its workspace take longer than a small call's kernels.
+_describe = functools.lru_cache(256)(_calls.describe)
 
 
 def _select(
-    name: str, kind: Any, input: Tensor, offsets: Tensor, flags: int, others: tuple[Any, ...], **fields: Any
-) -> None:
-    check_storage(input=input, offsets=offsets)
+    name: str, kind: Any, operands: Pair, flags: int, results: Pair, *q: int | None, **fields: Any
+) -> Pair:
+    input, offsets = operands
     flags |= _abi.OFFSETS_I32 * (offsets.dtype == torch.int32)
-    desc = _calls.describe(kind, input, flags, segments=offsets.shape[0] - 1, **fields)
-    _calls.call(name, desc, input, offsets.contiguous(), *others)
+    described = _describe(name, kind, _calls.layout(input), flags, segments=offsets.shape[0] - 1, **fields)
+    offsets = _calls.dense("offsets", offsets)
+    _calls.call(described, input, offsets.data_ptr(), *q, *map(_calls.address, results))
+    return results
+
+
+@functools.lru_cache(64, typed=True)
+def _element(value: float, sign: float, dtype: torch.dtype) -> bytes:
+    """The sign tells the zeros apart for the cache."""
+    if dtype.is_floating_point:
+        return _calls.host_bytes(torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype))
+    limits = torch.iinfo(dtype)
+    if not limits.min <= value <= limits.max or value != int(value):
+        raise ValueError(f"fill_value is {value}, which the result's {dtype} cannot hold")
+    return _calls.host_bytes(torch.tensor(int(value), dtype=dtype, device="cpu"))
 
 
 def _fill_bytes(fill: Fill, dtype: torch.dtype) -> bytes | None:
-    if fill is None:
-        return None
-    if dtype.is_floating_point:
-        return _calls.host_bytes(torch.tensor(fill, dtype=torch.float64, device="cpu").to(dtype))
-    limits = torch.iinfo(dtype)
-    if not limits.min <= fill <= limits.max or fill != int(fill):
-        raise ValueError(f"fill_value is {fill}, which the result's {dtype} cannot hold")
-    return _calls.host_bytes(torch.tensor(int(fill), dtype=dtype, device="cpu"))
+    return None if fill is None else _element(fill, math.copysign(1, fill), dtype)
 
 
 def _empty_topk(input: Tensor, offsets: Tensor, k: int, flags: int) -> Pair:
     _check_offsets(input, offsets)
-    torch._check_value(k >= 0, lambda: f"k is {k}; it cannot be negative")
+    if (is_valid := k >= 0) is not True:
+        torch._check_value(is_valid, lambda: f"k is {k}; it cannot be negative")
     shape = (offsets.shape[0] - 1, k, *input.shape[1:])
     return input.new_empty(shape), input.new_empty(shape, dtype=torch.int64)
 
 
 def _topk(input: Tensor, offsets: Tensor, k: int, flags: int) -> Pair:
     results = _empty_topk(input, offsets, k, flags)
-    _select("segment_topk", _abi.SegmentTopkDesc, input, offsets, flags, results, k=k)
-    return results
+    return _select("segment_topk", _abi.SegmentTopkDesc, (input, offsets), flags, results, k=k)
 
 
 def _empty_median(input: Tensor, offsets: Tensor, flags: int, fill: Fill) -> Pair:
@@ -81,8 +92,7 @@ def _empty_median(input: Tensor, offsets: Tensor, flags: int, fill: Fill) -> Pai
 
 def _median(input: Tensor, offsets: Tensor, flags: int, fill: Fill) -> Pair:
     results, filler = _empty_median(input, offsets, flags, fill), _fill_bytes(fill, input.dtype)
-    _select("segment_median", _abi.SegmentMedianDesc, input, offsets, flags, results, fill=filler)
-    return results
+    return _select("segment_median", _abi.SegmentMedianDesc, (input, offsets), flags, results, fill=filler)
 
 
 def _empty_quantile(
@@ -106,10 +116,10 @@ def _quantile(
     input: Tensor, offsets: Tensor, q: MaybeTensor, scalar: float, interpolation: int, flags: int, fill: Fill
 ) -> Pair:
     results = _empty_quantile(input, offsets, q, scalar, interpolation, flags, fill)
-    check_storage(q=q)
     is_single = (input if q is None else q).dtype == torch.float32
     number = (ctypes.c_float if is_single else ctypes.c_double)(scalar)
-    q = None if q is None else (q if is_single else q.double()).contiguous()
+    if q is not None:
+        q = _calls.dense("q", q).to(torch.float32 if is_single else torch.float64)
     fields = {
         "fill": _fill_bytes(fill, results[0].dtype),
         # A count that does not fit is past the library's limit.
@@ -118,9 +128,10 @@ def _quantile(
         "q_memory": _abi.MEMORY_CUDA if q is not None and q.is_cuda else _abi.MEMORY_HOST,
         "interpolation": interpolation,
     }
-    others = (ctypes.addressof(number) if q is None else q, *results)
-    _select("segment_quantile", _abi.SegmentQuantileDesc, input, offsets, flags, others, **fields)
-    return results
+    at = ctypes.addressof(number) if q is None else _calls.address(q)
+    return _select(
+        "segment_quantile", _abi.SegmentQuantileDesc, (input, offsets), flags, results, at, **fields
+    )
 
 
 def _check_index(index: Tensor, length: int, segments: int) -> None:

@@ -44,7 +44,7 @@ def _grouped(
         raise ValueError(f"{name}(): input is a scalar, but segments need a first dimension")
     if (offsets is None) == (index is None) or (index is None) != (segments is None):
         raise TypeError(f"{name}() takes either offsets, or index together with segments")
-    values = input.detach() if input.requires_grad or is_transformed() or is_recorded() else input
+    values = input.detach() if input.requires_grad or is_tracked(input) else input
     if offsets is not None:
         check_tensor(name, "offsets", offsets)
         return values, offsets, None
