@@ -26,6 +26,12 @@ def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -
     return getattr(torch.ops.ferrostat, name).default
 
 
+def _require(condition: Any, message: Callable[[], str]) -> None:
+    """Raises `ValueError`. The condition may be symbolic, and known only when a graph runs."""
+    if condition is not True:
+        torch._check_value(condition, message)  # type: ignore[no-untyped-call]
+
+
 def _check_offsets(input: Tensor, offsets: Tensor) -> None:
     if offsets.device != input.device:
         raise RuntimeError(
@@ -36,9 +42,7 @@ def _check_offsets(input: Tensor, offsets: Tensor) -> None:
         raise TypeError(f"offsets has dtype {offsets.dtype}; use torch.int64 or torch.int32")
     if offsets.ndim != 1:
         raise ValueError(f"offsets has shape {tuple(offsets.shape)}; it must have one dimension")
-    # A size may be symbolic. For one that is not, the check would cost more than its condition.
-    if (has_any := offsets.shape[0] > 0) is not True:
-        torch._check_value(has_any, lambda: "offsets is empty; it needs one more value than segments")
+    _require(offsets.shape[0] > 0, lambda: "offsets is empty; it needs one more value than segments")
 
 
 # Making a descriptor and sizing its workspace take longer than a small call's kernels.
@@ -73,8 +77,7 @@ def _fill_bytes(fill: Fill, dtype: torch.dtype) -> bytes | None:
 
 def _empty_topk(input: Tensor, offsets: Tensor, k: int, flags: int) -> Pair:
     _check_offsets(input, offsets)
-    if (is_valid := k >= 0) is not True:
-        torch._check_value(is_valid, lambda: f"k is {k}; it cannot be negative")
+    _require(k >= 0, lambda: f"k is {k}; it cannot be negative")
     shape = (offsets.shape[0] - 1, k, *input.shape[1:])
     return input.new_empty(shape), input.new_empty(shape, dtype=torch.int64)
 
@@ -135,11 +138,11 @@ def _quantile(
 
 
 def _check_index(index: Tensor, length: int, segments: int) -> None:
-    torch._check_value(
+    _require(
         index.shape[0] == length,
         lambda: f"index has {index.shape[0]} values, but the input's first dimension has {length}",
     )
-    torch._check_value(segments >= 0, lambda: f"segments is {segments}; it cannot be negative")
+    _require(segments >= 0, lambda: f"segments is {segments}; it cannot be negative")
 
 
 def _empty_order(index: Tensor, length: int, segments: int) -> Pair:

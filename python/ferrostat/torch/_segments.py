@@ -232,11 +232,11 @@ def segment_quantile(
     # The product gives every interpolation a derivative by q, though most have 0.
     upper = neighbours(positions, interpolation)[2] + 0 * positions
     weights = torch.stack([1 - upper, upper][: len(sides)]).where(indices >= 0, 0)
-    is_plain = not (is_transformed() or is_recorded())
-    ends = None
-    if follows_q or not is_plain:
-        ends = ops.take(input if input.is_floating_point() else input.double(), indices).double()
-    if is_plain:
-        return _Picked.apply(input, weights, ends, (results, indices))  # type: ignore[no-untyped-call,no-any-return]
-    rough = (weights * ends).sum(0)
+
+    def ends() -> Tensor:
+        return ops.take(input if input.is_floating_point() else input.double(), indices).double()
+
+    if not (is_transformed() or is_recorded()):
+        return _Picked.apply(input, weights, ends() if follows_q else None, (results, indices))  # type: ignore[no-untyped-call,no-any-return]
+    rough = (weights * ends()).sum(0)
     return results + (rough - rough.detach()).where(rough.isfinite(), 0).to(results.dtype)
