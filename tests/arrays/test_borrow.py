@@ -76,6 +76,13 @@ def test_each_module_refuses_the_others_memory(cupy, fs, torch):
         assert ferrostat.numpy.median(on_host) == 1
 
 
+def test_a_tensor_on_the_default_stream(fs, torch):
+    x = torch.arange(6, dtype=torch.bfloat16, device="cuda")
+    assert fs.median(x[1:]).get() == 3
+    with pytest.raises(TypeError, match="detach"):
+        fs.median(x.requires_grad_())
+
+
 def test_a_call_waits_for_the_owners_stream(cupy, fs, torch):
     x = torch.zeros(1000, dtype=torch.bfloat16, device="cuda")
     fs.median(x.fill_(1)).get()

@@ -86,6 +86,13 @@ def test_the_arguments_or_a_graph_keep_all_memory(cupy, fs):
         del graph
 
 
+def test_a_plan_can_be_made_during_a_capture(cupy, fs):
+    x, out = cupy.asarray(matrix("median")), cupy.empty(6, np.float32)
+    graph = captured(cupy, lambda: fs.plan(fs.median, x, 1, out).run())
+    graph.launch()
+    np.testing.assert_array_equal(out.get(), ferrostat.numpy.median(matrix("median"), 1))
+
+
 def test_errors_leave_nothing_behind(cupy, fs):
     x, stream = cupy.asarray(matrix("median")), cupy.cuda.get_current_stream()
     with pytest.raises(ValueError, match="k is 501"):

@@ -78,22 +78,21 @@ def _pytorchs_stream(value: object, device: int) -> int | None:
     return int(torch.cuda.current_stream(device).cuda_stream)
 
 
-def _through_dlpack(value: Any, device: int, stream: Any) -> Array:
-    if not stream.is_capturing():
-        return cupy.from_dlpack(value)
-    # A graph cannot wait for work outside itself. PyTorch's stream may be in the graph, and the host cannot wait for that.
-    if _pytorchs_stream(value, device) is not None:
+def _through_dlpack(value: Any, stream: Any, pytorchs: int | None) -> Array:
+    is_capturing = stream.is_capturing()
+    # A graph cannot wait for work outside itself. Nor can the host wait for PyTorch's stream, which may be in the graph.
+    if pytorchs == stream.ptr or (is_capturing and pytorchs is not None):
         return cupy.from_dlpack(value.__dlpack__(stream=_UNSYNCHRONISED))
-    with beside_capture():
+    with beside_capture() if is_capturing else contextlib.nullcontext():
         return cupy.from_dlpack(value)
 
 
-def _view(name: str, value: Any, device: int, stream: Any) -> Array:
+def _view(name: str, value: Any, stream: Any, pytorchs: int | None) -> Array:
     if dlpack.is_offered(value):
         try:
-            return _through_dlpack(value, device, stream)
+            return _through_dlpack(value, stream, pytorchs)
         except dlpack.REFUSALS as error:
-            if not hasattr(value, "__cuda_array_interface__"):
+            if not plain.has_cuda_interface(value):
                 plain.refuse_export(name, value, error)
     return cupy.asarray(value)
 
@@ -123,12 +122,12 @@ def gpu_array(name: str, value: Any) -> Array:
     if isinstance(value, cupy.ndarray) or (plain.overrides_numpy(value) and not dlpack.is_offered(value)):
         plain.refuse(name, value, "cupy")
     with cupy.cuda.Device(device):
-        stream = cupy.cuda.get_current_stream()
-        array = _view(name, value, device, stream)
+        stream, pytorchs = cupy.cuda.get_current_stream(), _pytorchs_stream(value, device)
+        array = _view(name, value, stream, pytorchs)
         if stream.is_capturing():
             capture.kept_by_graph(stream.ptr).append(array.data)
         # PyTorch reuses memory in its stream's order, so on that stream it may have it back at once.
-        elif _pytorchs_stream(value, device) != stream.ptr:
+        elif pytorchs != stream.ptr:
             _start_giving_back()
             with contextlib.suppress(LookupError), capture.relaxed():
                 _unfinished[device, stream.ptr][-_MOST_HELD].synchronize()
