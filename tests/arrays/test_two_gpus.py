@@ -51,6 +51,8 @@ class Machine:
         cupy.asarray = cupy.ascontiguousarray = self.asarray
         cupy.empty = lambda shape, dtype: self.new(np.zeros(shape, dtype))
         cupy.empty_like = self.new
+        cupy.arange = lambda count, dtype: self.new(np.arange(count, dtype=dtype))
+        cupy.searchsorted = lambda keys, values: self.new(np.searchsorted(keys, values))
         cupy.from_dlpack = lambda value: value.array.view()
         cupy.cuda.Device = self.device
         cupy.cuda.alloc = lambda size: self.new(0).data
