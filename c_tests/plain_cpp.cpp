@@ -85,6 +85,10 @@ void test_the_median_family() {
   CHECK((quantiles == Doubles{4, 1, 2, 6, 3.5, 3.5}));
   fs::quantile(cpu, matrix, {q + 1, {}}, {&middle, {}}, {{}, false, FERROSTAT_INTERPOLATION_HIGHER});
   CHECK(middle == 5);
+  const float weights[] = {1, 3};
+  fs::quantile(cpu, {integers, {2, 3}}, {q, {2}}, {quantiles.data(), {2, 3}},
+               {{0}, false, FERROSTAT_INTERPOLATION_INVERTED_CDF, true, {weights, {2, 3}, {1, 0}}});
+  CHECK((quantiles == Doubles{4, 1, 2, 8, 6, 5}));
 }
 
 void test_segments() {

@@ -205,6 +205,20 @@ typedef struct ferrostat_quantile_desc {
   int64_t *neighbours;
   // Given together with `neighbours`. It gets the share of each in its result, which is the derivative by it.
   double *weights;
+  // Optional: a weight for each element of the input, in the same memory. It needs
+  // FERROSTAT_INTERPOLATION_INVERTED_CDF, and no `neighbours`. The quantile is the least value up to which the
+  // weights have a positive sum whose share of the row's total, rounded to `q_dtype`, is at least q. The sums are
+  // exact, once each weight is rounded up: in a row of up to 2^30, by less than 2^-61 of the total. A row's weights
+  // must be finite, none negative, and not all zero, but a skipped NaN may have any that is not negative. Others are
+  // an error in host memory. In CUDA memory they give their row NaN, or the greatest integer with
+  // FERROSTAT_QUANTILE_ELEMENTS.
+  const void *input_weights;
+  // Their strides for the input's shape, or null if they are dense. A stride of 0 repeats them along its axis.
+  const int64_t *input_weight_strides;
+  // Any type, or 0 for no weights.
+  ferrostat_dtype input_weight_dtype;
+  // Must be 0.
+  int32_t reserved;
 } ferrostat_quantile_desc;
 
 // What batchnorm applies last, after the residual: 0 for nothing, or one of FERROSTAT_ACTIVATION_*. Values

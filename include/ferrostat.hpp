@@ -152,6 +152,8 @@ struct QuantileOptions {
   ferrostat_interpolation interpolation = FERROSTAT_INTERPOLATION_LINEAR;
   // Otherwise q is in the context's memory.
   bool q_is_on_host = true;
+  // Of any type, in the input's shape. A stride of 0 repeats them. They need the inverted CDF.
+  ConstView weights{};
 };
 
 // `q` is a vector of float or double. `values` has q's extent, then the input's shape without the reduced
@@ -165,6 +167,9 @@ inline void quantile(const Context& context, const ConstView& input, const Const
   desc.q_memory = options.q_is_on_host ? FERROSTAT_MEMORY_HOST : context.memory;
   desc.axes = axis_mask(input, options.axes);
   desc.interpolation = options.interpolation;
+  desc.input_weights = options.weights.data();
+  desc.input_weight_dtype = options.weights.dtype();
+  desc.input_weight_strides = strides_of("weights", options.weights, options.weights.dtype(), input.shape());
   if (options.skip_nan) desc.flags |= FERROSTAT_SKIP_NAN;
   Extents shape = reduced(input, options.axes);
   shape.insert(shape.begin(), desc.q_count);

@@ -132,6 +132,10 @@ class QuantileDesc(ctypes.Structure):
         ("interpolation", c_int32),
         ("neighbours", c_void_p),
         ("weights", c_void_p),
+        ("input_weights", c_void_p),
+        ("input_weight_strides", POINTER(c_int64)),
+        ("input_weight_dtype", c_int32),
+        ("reserved", c_int32),
     )
 
 

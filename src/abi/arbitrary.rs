@@ -240,12 +240,14 @@ impl Request {
             }
             Operation::Quantile { count, on_host } => {
                 let q_memory = if on_host { FERROSTAT_MEMORY_HOST } else { FERROSTAT_MEMORY_CUDA };
-                let has_neighbours = self.given & 3 == 0;
+                let (has_neighbours, has_weights) = (self.given & 3 == 0, self.given & 7 == 1);
                 let desc = descriptor!(
                     self,
                     ferrostat_quantile_desc {
                         // Only some go with FERROSTAT_QUANTILE_ELEMENTS.
-                        interpolation: FERROSTAT_INTERPOLATION_LOWER,
+                        interpolation: FERROSTAT_INTERPOLATION_INVERTED_CDF,
+                        input_weights: if has_weights { input } else { ptr::null() },
+                        input_weight_dtype: if has_weights { FERROSTAT_U8 } else { 0 },
                         neighbours: if has_neighbours { buffer(4) } else { ptr::null_mut() },
                         weights: if has_neighbours { buffer(5) } else { ptr::null_mut() },
                         axes: axes,

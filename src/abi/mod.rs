@@ -6,6 +6,7 @@
 pub(crate) mod library;
 pub(crate) mod status;
 pub(crate) mod types;
+mod weights;
 
 pub(crate) mod topk;
 

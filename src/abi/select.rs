@@ -4,6 +4,7 @@ use super::call::{self, Call, Placement};
 use super::descriptor::{self, Descriptor};
 use super::status::ferrostat_status;
 use super::types::*;
+use super::weights;
 use crate::cuda::{LONGEST_ROW_WITH_NEIGHBOURS, MOST_VALUES_WITH_NEIGHBOURS};
 use crate::error::Result;
 use crate::problem::Access::{Read, Write};
@@ -119,6 +120,20 @@ pub struct ferrostat_quantile_desc {
     pub neighbours: *mut i64,
     /// Given together with `neighbours`. It gets the share of each in its result, which is the derivative by it.
     pub weights: *mut f64,
+    /// Optional: a weight for each element of the input, in the same memory. It needs
+    /// FERROSTAT_INTERPOLATION_INVERTED_CDF, and no `neighbours`. The quantile is the least value up to which the
+    /// weights have a positive sum whose share of the row's total, rounded to `q_dtype`, is at least q. The sums are
+    /// exact, once each weight is rounded up: in a row of up to 2^30, by less than 2^-61 of the total. A row's weights
+    /// must be finite, none negative, and not all zero, but a skipped NaN may have any that is not negative. Others are
+    /// an error in host memory. In CUDA memory they give their row NaN, or the greatest integer with
+    /// FERROSTAT_QUANTILE_ELEMENTS.
+    pub input_weights: *const c_void,
+    /// Their strides for the input's shape, or null if they are dense. A stride of 0 repeats them along its axis.
+    pub input_weight_strides: *const i64,
+    /// Any type, or 0 for no weights.
+    pub input_weight_dtype: ferrostat_dtype,
+    /// Must be 0.
+    pub reserved: i32,
 }
 
 // SAFETY: integers and raw pointers only.
@@ -268,9 +283,11 @@ pub(super) unsafe fn check_quantile(
     // SAFETY: the caller vouches for the descriptor, its arrays and q.
     unsafe {
         let desc = descriptor::read(desc)?;
-        check(&shared_fields!(desc), pointers, |rows, placement| {
+        let mut call = check(&shared_fields!(desc), pointers, |rows, placement| {
             quantiles(&desc, q, rows, placement).map(Target::Quantiles)
-        })
+        })?;
+        weights::add(&desc, pointers.map(|[input, ..]| input), &mut call)?;
+        Ok(call)
     }
 }
 
@@ -343,6 +360,7 @@ pub(super) unsafe fn quantiles(
         interpolation,
         gives_elements,
         neighbours: neighbours(desc, rows, placement.on_cuda)?,
+        weights: None,
     };
     let Some(q) = q.filter(|_| count > 0) else { return Ok(quantiles) };
     if on_cuda {

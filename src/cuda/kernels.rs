@@ -102,6 +102,11 @@ modules! {
         "pivots_8" "pivots_16" "pivots_32" "pivots_64" "filter_8" "filter_16" "filter_32" "filter_64"
     ];
     SELECT_BRACKETS = "select_brackets" ["8" "16" "32" "64"];
+    WEIGHTED_QUANTILE = "weighted_quantile" [
+        "lanes_8" "lanes_16" "lanes_32" "lanes_64" "block_8" "block_16" "block_32" "block_64"
+        "survey_8" "survey_16" "survey_32" "survey_64" "count_8" "count_16" "count_32" "count_64"
+        "choose_8" "choose_16" "choose_32" "choose_64"
+    ];
     BATCHNORM_WHOLE = "batchnorm_whole" [
         "forward_f16_planes" "forward_f16_rows"
         "backward_f16_planes" "backward_f16_rows"

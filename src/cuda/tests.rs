@@ -10,6 +10,7 @@ use super::params::select::*;
 use super::params::sort::SORT_DIGITS;
 use super::params::team::Stripes;
 use super::params::topk::*;
+use super::params::weighted::*;
 use super::plan::{self, Gpu, Launch, Schedule, Workspace};
 use crate::abi::arbitrary::{Accepted, request};
 use crate::error::Kind;
@@ -190,6 +191,27 @@ fn radix_piece(launch: &Launch) -> Piece {
     (p.states, 4 * u64::from(p.rows.checked_mul(p.state_words).expect("words count in 32 bits")))
 }
 
+fn weighted_piece(launch: &Launch, size: u64) -> Piece {
+    let p: WeightedParams = read(&launch.parameters);
+    assert!(
+        4 * p.batch <= 1 << p.log_slots && p.batches.value * u64::from(p.batch) >= p.targets.count.into()
+    );
+    let bins = (p.batch << p.bits).max(1 << p.first_bits);
+    if name(launch).contains("lanes") {
+        assert!(p.log_lanes <= 5 && p.input.n <= (WEIGHTED_RUN << p.log_lanes).into());
+    } else if name(launch).contains("block") {
+        assert!(p.batch <= launch.threads && bins <= WEIGHTED_RUN * launch.threads);
+    } else {
+        assert!(p.sets >= WEIGHTED_SURVEY_BYTES + p.targets.count * WEIGHTED_SEARCH_BYTES);
+        assert!(p.set_bytes >= ((size.max(4) as u32 + 4) << p.log_slots) + 8 * bins);
+        assert!(p.state_bytes >= p.sets + 2 * p.set_bytes && p.state_bytes.is_multiple_of(32));
+        let searches = u64::from(p.rows) * u64::from(p.targets.count);
+        let has_all = u64::from(launch.blocks) == searches;
+        assert!(launch.blocks.is_multiple_of(p.rows) && (has_all || !name(launch).contains("choose")));
+    }
+    (p.states, u64::from(p.rows) * u64::from(p.state_bytes))
+}
+
 fn selection_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
     let entries = |entries: Entries, rows: u64, results: Results| {
         let index_size = if entries.wide == 0 { 4 } else { 8 };
@@ -276,6 +298,7 @@ fn selection_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
             check_sorted_rows(launch, p.pitch.value, p.block_rows, size);
             Vec::new()
         }
+        "weighted_quantile" => vec![weighted_piece(launch, size)],
         "select_radix" => vec![radix_piece(launch)],
         _ => Vec::new(),
     }

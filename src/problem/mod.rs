@@ -15,7 +15,9 @@ pub use buffer::{Access, Buffer};
 pub use dtype::DType;
 pub use filter::{Border, Filter, FilterAxis, MAX_WINDOW, Reach, dense_pitches};
 pub use segment::{Segments, Selection};
-pub use selection::{Interpolation, NanRule, Neighbours, Places, Quantiles, Rounding, Select, Target, TopK};
+pub use selection::{
+    Interpolation, NanRule, Neighbours, Places, Quantiles, Rounding, Select, Target, TopK, Weights,
+};
 pub use view::{Dim, Dims, MAX_DIMS, Rows, Shape};
 
 // One lives on the stack for the length of a call, so boxing the large variant would gain nothing.

@@ -47,6 +47,13 @@ impl Select {
         }
     }
 
+    pub fn weights(&self) -> Option<&Weights> {
+        match &self.target {
+            Target::Quantiles(quantiles) => quantiles.weights.as_deref(),
+            _ => None,
+        }
+    }
+
     /// The bytes of output for each result, apart from the index of a median or a k-th value.
     pub fn result_bytes(&self) -> u64 {
         self.value_dtype().size() + if self.neighbours().is_some() { 32 } else { 0 }
@@ -103,6 +110,25 @@ pub struct Quantiles {
     /// Whether a result is the element of its rank, in the input's type. Its position then has no fraction.
     pub gives_elements: bool,
     pub neighbours: Option<Neighbours>,
+    /// Only for the inverted CDF, without neighbours.
+    pub weights: Option<Box<Weights>>,
+}
+
+/// A weight for each value. A quantile is then the least value up to which the weights have a positive sum, whose
+/// share of their total, rounded to q's type, is at least q.
+///
+/// Both back ends take each weight as a float64, and round it up to a whole number of its row's unit, a power of two.
+/// Those numbers have exact sums of 64 bits. With `2^e <= heaviest < 2^(e + 1)` and `2^l` the row's length rounded up:
+///
+/// - the coarse unit is `2^(e + l - 62)`, in which no row overflows;
+/// - the row's unit is less by a factor of 2 for each leading zero of its coarse total, but by `2^l` at most.
+///
+/// A skipped value weighs nothing. A row is bad if any weight is negative, or if another value's is infinite or NaN, or
+/// if it has such values and all their weights are zero. The CPU refuses a bad row, and the GPU gives it NaN.
+#[derive(Clone, Debug)]
+pub struct Weights {
+    /// As many and as long as the input's, with the elements in the same order.
+    pub rows: Rows,
 }
 
 /// Where each quantile came from, laid out as the values are.

@@ -10,6 +10,7 @@ from .batchnorm import BatchNorm
 from .filters import MovingMedian, RankFilter
 from .job import Job
 from .selection import KthValue, Median, Quantile, TopK
+from .weighted import WeightedQuantile
 
 SELECTIONS = [
     TopK((70, 3), 2),
@@ -47,6 +48,7 @@ SELECTIONS = [
     Quantile((300_001,), 3, q_on_device=True),
     Quantile((17, 66_001), 3, axes=(1,), q_on_device=True),
     Median((49, 66_001), axes=(1,), index_dtype="i32"),
+    *(WeightedQuantile((2, n), 3) for n in (21, 601, 17_001)),
 ]
 BATCHNORMS = [
     BatchNorm((3, 5, 16), instance=True),

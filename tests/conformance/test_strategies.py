@@ -9,6 +9,7 @@ from .batchnorm import BatchNorm
 from .filters import MovingMedian, RankFilter
 from .job import Job
 from .selection import KthValue, Median, Quantile, TopK
+from .weighted import WeightedQuantile
 
 OPERATIONS = [
     [
@@ -39,6 +40,10 @@ OPERATIONS = [
         RankFilter((5, 70), (1, 12), border="constant", indices=True),
         RankFilter((9, 11), (4, 6), footprint=0.6, dtype="f64", data="nan", skip_nan=True),
         MovingMedian((90, 3), 8, axis=0, dtype="i16"),
+    ],
+    [
+        WeightedQuantile((9, 200), 3, data="nan", skip_nan=True),
+        WeightedQuantile((300, 3), 40, axes=(0,), dtype="f64", weighing="counts", weight_dtype="u8"),
     ],
 ]
 

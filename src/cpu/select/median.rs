@@ -5,16 +5,20 @@ use super::key::{Key, Order};
 use super::quick::{Answer, Query};
 use super::results::Results;
 use super::source::Source;
-use super::{kernels, neighbours, short};
+use super::{kernels, neighbours, short, weighted};
 use crate::cpu::Cpu;
 use crate::cpu::threads::pieces;
 use crate::error::Result;
-use crate::problem::{Rows, Select};
+use crate::problem::{Quantiles, Rows, Select, Target};
 
 /// # Safety
 /// As for [`crate::cpu::run`], and an element is as wide as `K`.
 pub unsafe fn run<K: Key>(cpu: Cpu, problem: &Select) -> Result<()> {
     let Select { rows, target, nan, .. } = problem;
+    if let Target::Quantiles(quantiles @ Quantiles { weights: Some(weights), .. }) = target {
+        // SAFETY: passed on from the caller.
+        return unsafe { weighted::run::<K>(cpu, problem, quantiles, &weights.rows) };
+    }
     let order = Order::<K>::ascending(rows.dtype, false);
     let query = Query { order, target, nan: *nan };
     let results = Results::new(problem, order);

@@ -12,6 +12,7 @@ mod short;
 mod source;
 pub(super) mod target;
 mod topk;
+mod weighted;
 
 use super::Cpu;
 use crate::error::Result;

@@ -156,6 +156,21 @@ impl<'a, K: Key> Results<'a, K> {
         }
     }
 
+    /// Writes a row's result `t`, which is the value of a key, or NaN.
+    ///
+    /// # Safety
+    /// As for [`Self::write_element`].
+    #[inline]
+    pub unsafe fn write_key(&self, row: usize, t: usize, key: Option<K>) {
+        let Select { rows, values, .. } = self.problem;
+        let mut bits = self.order.raw(key.unwrap_or(K::MAX)).bits();
+        if self.dtype != rows.dtype {
+            bits = number::canonical(self.dtype, number::to_f64(rows.dtype, bits));
+        }
+        // SAFETY: this result's place in the output.
+        unsafe { number::store_bits(self.dtype, *values, self.place(t, row), bits) };
+    }
+
     /// Writes where a row's quantiles came from, given the index of any rank. Without members, that is `rank_of_nan`.
     ///
     /// # Safety

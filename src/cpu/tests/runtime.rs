@@ -75,6 +75,7 @@ fn a_failed_allocation_is_a_status() {
             on_host: true,
             gives_elements: false,
             neighbours: None,
+            weights: None,
         }),
         nan: NanRule::Spreads,
         values: values.address(),

@@ -77,6 +77,7 @@ fn targets(rng: &mut TestRng, n: u64) -> (Target, NanRule) {
                     on_host: true,
                     gives_elements: false,
                     neighbours: None,
+                    weights: None,
                 }),
                 nan,
             )
@@ -207,6 +208,7 @@ fn every_network_sorts() {
             on_host: true,
             gives_elements: false,
             neighbours: None,
+            weights: None,
         };
         let problem = |values| {
             let target = Target::Quantiles(all.clone());

@@ -7,3 +7,4 @@ pub mod select;
 pub mod sort;
 pub mod team;
 pub mod topk;
+pub mod weighted;

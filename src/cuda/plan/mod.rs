@@ -17,6 +17,7 @@ mod strategy;
 mod team;
 mod topk;
 mod tuning;
+mod weighted;
 
 use super::kernels::Kernel;
 use crate::error::Result;

@@ -14,9 +14,9 @@ pub const SORT: Strategy<Select> = Strategy { name: "sort", preferred: are_many,
 pub const RADIX: Strategy<Select> = Strategy { name: "radix", preferred: prefers_radix, plan: radix };
 
 /// The q that go to the workspace at a time, and so are looked for together.
-const MOST_UPLOADED: u64 = 1 << 16;
+pub const MOST_UPLOADED: u64 = 1 << 16;
 
-fn quantiles(problem: &Select) -> Option<&Quantiles> {
+pub fn quantiles(problem: &Select) -> Option<&Quantiles> {
     match &problem.target {
         Target::Quantiles(quantiles) => Some(quantiles),
         _ => None,
@@ -30,13 +30,13 @@ fn neighbours(problem: &Select) -> Neighbours {
 }
 
 /// Room for host q that are too many to travel in one launch's parameters.
-fn room_for_q(quantiles: &Quantiles, arena: &mut Arena) -> u64 {
+pub fn room_for_q(quantiles: &Quantiles, arena: &mut Arena) -> u64 {
     let is_needed = quantiles.on_host && quantiles.count > MOST_HOST_Q as u64;
     if is_needed { arena.take(8 * quantiles.count.min(MOST_UPLOADED)) } else { 0 }
 }
 
 /// The launches for each batch of at most `most` q, after those that bring it to `room`.
-fn in_batches(
+pub fn in_batches(
     problem: &Select,
     most: u64,
     room: u64,
@@ -108,15 +108,19 @@ fn prefers_radix(problem: &Select, cx: &Context) -> bool {
     problem.neighbours().is_some() || (are_many(problem, cx) && beats_the_rest())
 }
 
+/// The workspace's bound, less the q and the alignment of two pieces.
+pub fn workspace_share(problem: &Select, quantiles: &Quantiles) -> u64 {
+    let rows = &problem.rows;
+    let outputs = rows.count().saturating_mul(quantiles.count * problem.result_bytes());
+    let bound = rows.count() * rows.n() * rows.dtype.size() / 8 + 2 * outputs + (4 << 20);
+    bound - 2 * ALIGNMENT - if quantiles.on_host { 8 * MOST_UPLOADED } else { 0 }
+}
+
 fn radix(problem: &Select, cx: &Context, plan: &mut Plan) -> Option<()> {
-    let (rows, quantiles) = (&problem.rows, quantiles(problem)?);
+    let quantiles = quantiles(problem)?;
     let room = room_for_q(quantiles, &mut plan.arena);
     let most_targets = if quantiles.on_host { MOST_UPLOADED } else { u64::MAX };
-    // The workspace's bound, less the q and the alignment of two pieces.
-    let outputs = rows.count().saturating_mul(quantiles.count * problem.result_bytes());
-    let share = rows.count() * rows.n() * rows.dtype.size() / 8 + 2 * outputs + (4 << 20);
-    let share = share - 2 * ALIGNMENT - if quantiles.on_host { 8 * MOST_UPLOADED } else { 0 };
-    let radix = Radix::new(problem, most_targets, share, &mut plan.arena)?;
+    let radix = Radix::new(problem, most_targets, workspace_share(problem, quantiles), &mut plan.arena)?;
     let launches = |targets| radix.launches(problem, cx.gpu, input(problem), targets, neighbours(problem));
     plan.add(|| in_batches(problem, radix.most_targets, room, launches));
     Some(())

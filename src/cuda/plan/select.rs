@@ -6,7 +6,7 @@ use super::merge::Merge;
 use super::onchip::OnChip;
 use super::spread::Spread;
 use super::tuning::{Point, TUNING};
-use super::{Context, Launch, Plan, Strategy, ranks, rows, strategy};
+use super::{Context, Launch, Plan, Strategy, ranks, rows, strategy, weighted};
 use crate::cuda::kernels;
 use crate::cuda::params::common::Input;
 use crate::cuda::params::select::*;
@@ -25,6 +25,9 @@ const STRATEGIES: &[Strategy<Select>] = &[
 ];
 
 pub fn strategies(problem: &Select) -> &'static [Strategy<Select>] {
+    if problem.weights().is_some() {
+        return weighted::STRATEGIES;
+    }
     if problem.neighbours().is_some() { &[ranks::SORT, ranks::RADIX] } else { STRATEGIES }
 }
 

@@ -133,6 +133,11 @@ pub struct SelectTuning {
     /// Where it beats a bracket. That reads the input once, but its sample takes time, and it does more work for
     /// each value and target.
     pub digits_over_bracket: &'static [Region],
+    /// With weights: up to this length, for one q and for more, comparing all pairs in lanes beats histograms.
+    pub weighted_lanes_max_row: (u64, u64),
+    /// Up to this length a block beats launches for each digit. Each of its threads takes so many values.
+    pub weighted_block_max_row: u64,
+    pub weighted_thread_values: u64,
 }
 
 /// Some problems of the median family.
@@ -264,6 +269,9 @@ pub static TUNING: Tuning = Tuning {
         lone_sort_turns: (3, 1800),
         radix_min_targets: (5, 1 << 20, 17),
         histogram_max_row: 24_576,
+        weighted_lanes_max_row: (128, 128),
+        weighted_block_max_row: 16_384,
+        weighted_thread_values: 16,
         digits_over_chip: &[Region {
             targets: up_to(4),
             rows: from(17),
