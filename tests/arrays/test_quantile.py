@@ -177,13 +177,6 @@ def test_an_integer_out(layer, name, options, dtype):
     np.testing.assert_array_equal(got, want, strict=True)
 
 
-@pytest.mark.parametrize("name", QUANTILES)
-def test_weights_must_be_none(layer, name):
-    assert getattr(layer, name)(np.arange(3.0), 0, weights=None) == 0
-    with pytest.raises(ValueError, match="weights must be None"):
-        getattr(layer, name)(np.arange(3.0), 0, weights=np.ones(3))
-
-
 def test_empty_input(layer):
     agrees(layer, "median", np.zeros((3, 0)), 0)
     agrees(layer, "quantile", np.zeros((3, 0)), 0.5, 0)

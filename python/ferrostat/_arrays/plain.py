@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from ferrostat._arrays import dlpack
+from ferrostat._arrays import columns, dlpack
 
 _PLAIN_ARRAYS = (np.ndarray, np.memmap)
 _SCALARS = (int, float, complex, str, bytes, np.generic)
@@ -86,7 +86,7 @@ def host_array(name: str, value: object) -> NDArray[Any]:
         if not all(issubclass(kind, _SCALARS) for kind in set(map(type, value))):
             value = [host_array(f"{name}[{i}]", item) for i, item in enumerate(value)]
     elif not isinstance(value, (np.ndarray, *_SCALARS)):
-        value = _foreign(*unwrapped(name, value, "numpy"))
+        value = _foreign(*unwrapped(name, columns.plain_numbers(value), "numpy"))
     # A file's variable, for one, may turn out to be a masked array only here.
     converted = np.asanyarray(value)
     check_plain(name, converted)
