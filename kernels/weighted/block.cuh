@@ -75,7 +75,10 @@ class WeightedBlock {
   DEVICE bool count_next(Digit digit, u32& end) const {
     bool are_mixed = false;
     u32 kept = threadIdx.x;
-    for (u32 i = threadIdx.x; i < end; i += blockDim.x) {
+    // The vote keeps a warp's lanes together.
+#pragma unroll 1
+    for (u32 i = threadIdx.x; __any_sync(ALL_LANES, i < end); i += blockDim.x) {
+      if (i >= end) continue;
       const Key key = keys[i];
       const u32 histogram = table.find(key >> digit.open);
       const u64 units = histogram == NO_HISTOGRAM ? 0 : weights[i];

@@ -25,6 +25,11 @@ struct Digit {
 
 constexpr u32 NO_HISTOGRAM = ~0u;
 
+template <class Key>
+DEVICE u32 hash_of(Key prefix, u32 bits) {
+  return (u32(prefix) + u32(u64{prefix} >> 32) * 0x85ebca6b) * 0x9e3779b1 >> 32 - bits;
+}
+
 // A hash table from a prefix to its histogram, which has the number of the first q that asked for it.
 template <class Key>
 struct PrefixTable {
@@ -36,7 +41,7 @@ struct PrefixTable {
   // Gives the prefix's slot.
   DEVICE u32 enter(Key prefix, u32 t) const {
 #pragma unroll 1
-    for (u32 slot = home(prefix);; slot = next(slot)) {
+    for (u32 slot = hash_of(prefix, log_slots);; slot = next(slot)) {
       const Key tag = swap_if_zero(&tags[slot], prefix + 1);
       if (tag == 0) histograms[slot] = t;
       if (tag == 0 || tag == prefix + 1) return slot;
@@ -44,12 +49,14 @@ struct PrefixTable {
   }
 
   DEVICE u32 find(Key prefix) const {
+    u32 slot = hash_of(prefix, log_slots);
+    Key tag = tags[slot];
 #pragma unroll 1
-    for (u32 slot = home(prefix);; slot = next(slot)) {
-      const Key tag = tags[slot];
-      if (tag == 0) return NO_HISTOGRAM;
-      if (tag == prefix + 1) return histograms[slot];
+    while (tag != 0 && tag != prefix + 1) {
+      slot = next(slot);
+      tag = tags[slot];
     }
+    return tag ? histograms[slot] : NO_HISTOGRAM;
   }
 
   // Gives the old value.
@@ -59,10 +66,6 @@ struct PrefixTable {
   }
 
  private:
-  DEVICE u32 home(Key prefix) const {
-    return (u32(prefix) + u32(u64{prefix} >> 32) * 0x85ebca6b) * 0x9e3779b1 >> 32 - log_slots;
-  }
-
   DEVICE u32 next(u32 slot) const { return slot + 1 & (1 << log_slots) - 1; }
 };
 

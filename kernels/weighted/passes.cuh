@@ -47,7 +47,8 @@ struct Sweep {
     return {blockIdx.x % p.rows, blockIdx.x / p.rows, gridDim.x / p.rows};
   }
 
-  DEVICE u64 first() const { return u64{part} * TILE + threadIdx.x; }
+  // Of its first tile, and from one to the next.
+  DEVICE u64 first() const { return u64{part} * TILE; }
   DEVICE u64 step() const { return u64{parts} * TILE; }
 };
 
@@ -64,7 +65,7 @@ DEVICE void survey_rows(const WeightedParams& p) {
   u64 total = 0;
 #pragma unroll 1
   for (u64 first = sweep.first(); first < p.input.n; first += sweep.step()) {
-    WeightedRun<Bits> run(p, first, Sweep::THREADS);
+    WeightedRun<Bits> run(p, first + threadIdx.x, Sweep::THREADS);
     if (needs_values) run.load_values(starts.values);
     run.load_weights(starts.weights, run.present);
     if (needs_values) run.make_keys();
@@ -87,106 +88,6 @@ DEVICE void survey_rows(const WeightedParams& p) {
     atomic_max(&state.survey().inverse_of_least, survey.inverse_of_least);
     atomic_max(&state.survey().greatest, survey.greatest);
   }
-}
-
-// A block's sums for the bins that it meets first, which the most frequent are very likely among.
-struct BinCache {
-  static constexpr u32 SLOTS = WEIGHTED_CACHED_BINS, PROBES = 2;
-  u64 sums[SLOTS];
-  // 0, or one more than a bin's number.
-  u32 tags[SLOTS];
-
-  DEVICE void clear() {
-    for (u32 slot = threadIdx.x; slot < SLOTS; slot += Sweep::THREADS) {
-      sums[slot] = 0;
-      tags[slot] = 0;
-    }
-  }
-
-  // The bins of one histogram have different slots.
-  DEVICE void add(u64* bins, u32 log_pitch, u32 histogram, u32 digit, u64 units) {
-    const u32 bin = (histogram << log_pitch) + digit;
-#pragma unroll 1
-    for (u32 probe = 0; probe < PROBES; probe++) {
-      const u32 slot = (digit + histogram * 1265 + probe * (histogram | 1) * 797) % SLOTS;
-      u32 tag = peek(tags[slot]);
-      if (tag == 0) tag = atomicCAS(&tags[slot], 0, bin + 1);
-      if (tag == 0 || tag == bin + 1) return add_in_shared(&sums[slot], units);
-    }
-    atomic_add(&bins[bin], units);
-  }
-
-  DEVICE void flush(u64* bins) const {
-    for (u32 slot = threadIdx.x; slot < SLOTS; slot += Sweep::THREADS) {
-      if (tags[slot]) atomic_add(&bins[tags[slot] - 1], sums[slot]);
-    }
-  }
-};
-
-// Gives a bit for each key that has a histogram. A lone q needs no table.
-template <class Bits, class Key>
-DEVICE u32 find_histograms(const WeightedState<Bits>& state, Key least, Digit digit, Key first_prefix,
-                           const Key (&keys)[RUN], u32 (&histograms)[RUN]) {
-  u32 found = 0;
-  if (state.p.targets.count == 1) {
-#pragma unroll
-    for (u32 i = 0; i < RUN; i++) found |= u32{(keys[i] - least) >> digit.open == first_prefix} << i;
-    return found;
-  }
-  const PrefixTable<Key> table = state.table(state.p.pass);
-#pragma unroll
-  for (u32 i = 0; i < RUN; i++) {
-    histograms[i] = table.find((keys[i] - least) >> digit.open);
-    found |= u32{histograms[i] != NO_HISTOGRAM} << i;
-  }
-  return found;
-}
-
-template <class Bits>
-DEVICE void count_digit(const WeightedParams& p) {
-  using Key = typename Keys<Bits>::Key;
-  __shared__ BinCache cache;
-  const Sweep sweep = Sweep::of(p);
-  const WeightedState<Bits> state(p, sweep.row);
-  const Survey<Bits> survey = state.survey();
-  const Digit digit = Digit::of(p, survey.width(p), p.pass);
-  if (digit.open == 0) return;
-  if (digit.rest) {
-    uint4* const next_set = global<uint4>(state.set(p.pass + 1));
-    for (u32 i = sweep.part * Sweep::THREADS + threadIdx.x; i < p.set_bytes / 16;
-         i += sweep.parts * Sweep::THREADS)
-      next_set[i] = uint4{};
-  }
-  cache.clear();
-  __syncthreads();
-
-  const RowStarts starts = RowStarts::of(p, p.first_row + sweep.row);
-  const u32 unit = fine_unit(survey.heaviest, p.log_n, state.coarse_total());
-  const Key first_prefix = p.pass ? state.search(0).prefix : 0;
-  u64* const bins = state.bins(p.pass);
-#pragma unroll 1
-  for (u64 first = sweep.first(); first < p.input.n; first += sweep.step()) {
-    WeightedRun<Bits> run(p, first, Sweep::THREADS);
-    run.load_values(starts.values);
-    // After the first pass, only the keys that some q still looks among need their weights.
-    u32 histograms[RUN] = {}, wanted = run.present;
-    if (p.pass) {
-      run.make_keys();
-      wanted &= find_histograms(state, survey.least(), digit, first_prefix, run.keys, histograms);
-      if (!wanted) continue;
-    }
-    run.load_weights(starts.weights, wanted);
-    if (p.pass == 0) run.make_keys();
-    run.make_weights();
-#pragma unroll
-    for (u32 i = 0; i < RUN; i++) {
-      if (run.weights[i])
-        cache.add(bins, p.bits, histograms[i], digit.in(run.keys[i] - survey.least()),
-                  to_units(run.weights[i], unit));
-    }
-  }
-  __syncthreads();
-  cache.flush(bins);
 }
 
 // A block for each q of each row, with a run of bins for each thread.

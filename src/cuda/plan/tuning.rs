@@ -133,8 +133,8 @@ pub struct SelectTuning {
     /// Where it beats a bracket. That reads the input once, but its sample takes time, and it does more work for
     /// each value and target.
     pub digits_over_bracket: &'static [Region],
-    /// With weights: up to this length, for one q and for more, comparing all pairs in lanes beats histograms.
-    pub weighted_lanes_max_row: (u64, u64),
+    /// With weights: the longest row for which comparing all pairs in lanes beats histograms, for up to so many q.
+    pub weighted_lanes_max_row: [(u64, u64); 3],
     /// Up to this length a block beats launches for each digit. Each of its threads takes so many values.
     pub weighted_block_max_row: u64,
     pub weighted_thread_values: u64,
@@ -269,7 +269,7 @@ pub static TUNING: Tuning = Tuning {
         lone_sort_turns: (3, 1800),
         radix_min_targets: (5, 1 << 20, 17),
         histogram_max_row: 24_576,
-        weighted_lanes_max_row: (128, 128),
+        weighted_lanes_max_row: [(16, 64), (64, 128), (u64::MAX, 256)],
         weighted_block_max_row: 16_384,
         weighted_thread_values: 16,
         digits_over_chip: &[Region {

@@ -65,8 +65,8 @@ fn params(problem: &Select, quantiles: &Quantiles, targets: Targets, batch: u64)
 }
 
 fn prefers_lanes(problem: &Select, cx: &Context) -> bool {
-    let (one, several) = cx.tuning.select.weighted_lanes_max_row;
-    problem.rows.n() <= if problem.target.count() == 1 { one } else { several }
+    let limits = &cx.tuning.select.weighted_lanes_max_row;
+    limits.iter().find(|(q, _)| problem.target.count() <= *q).is_some_and(|(_, n)| problem.rows.n() <= *n)
 }
 
 fn lanes(problem: &Select, _: &Context, plan: &mut Plan) -> Option<()> {
