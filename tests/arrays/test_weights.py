@@ -82,3 +82,21 @@ def test_bad_arguments_raise_as_in_numpy(layer, options, exception):
     for library in (np, layer):
         with pytest.raises(exception):
             library.quantile(sample(), 0.5, **{"method": "inverted_cdf"} | options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("n", [20, 2000, 50_000])
+def test_a_graph_follows_its_weights(n):
+    cupy, module = pytest.importorskip("cupy"), pytest.importorskip("ferrostat.cupy")
+    rng = np.random.default_rng(0)
+    values = rng.random((3, n))
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        a, weights = cupy.asarray(values), cupy.empty(n)
+        stream.begin_capture()
+        result = module.quantile(a, Q, 1, method="inverted_cdf", weights=weights)
+        graph = stream.end_capture()
+        for given in (rng.random(n), np.zeros(n), 1e9 * rng.integers(0, 3, n)):
+            weights.set(given)
+            graph.launch()
+            want = np.quantile(values, Q, 1, method="inverted_cdf", weights=given) if given.any() else np.nan
+            np.testing.assert_array_equal(result.get(), want)

@@ -257,8 +257,8 @@ pub unsafe fn run<K: Key>(cpu: Cpu, problem: &Select, quantiles: &Quantiles, wei
         })?;
     }
     across.each(across.split(count, 1), scratch, |scratch, mut rows| {
-        // SAFETY: passed on from the caller, and one thread has each row.
         rows.try_for_each(|row| {
+            // SAFETY: passed on from the caller, and one thread has each row.
             job.solve(within, row, scratch, |t, key| unsafe { results.write_key(row, t, key) })
         })
     })
