@@ -107,6 +107,11 @@ modules! {
         "survey_8" "survey_16" "survey_32" "survey_64" "count_8" "count_16" "count_32" "count_64"
         "choose_8" "choose_16" "choose_32" "choose_64"
     ];
+    SEGMENT_SHORT = "segment_short" ["8" "16" "32" "64"];
+    SEGMENT_BEST = "segment_best" ["8" "16" "32" "64"];
+    SEGMENT_COUNTED = "segment_counted" ["8" "16" "32" "64"];
+    SEGMENT_HELD = "segment_held" ["8" "16" "32" "64"];
+    SEGMENT_LONG = "segment_long" ["8" "16" "32" "64"];
     BATCHNORM_WHOLE = "batchnorm_whole" [
         "forward_f16_planes" "forward_f16_rows"
         "backward_f16_planes" "backward_f16_rows"

@@ -6,6 +6,7 @@ use super::params::common::{
     Input, MOST_CLUSTER_BLOCKS, SPREAD_BINS, SPREAD_ROUND_BYTES, SPREAD_SLOT_BYTES, Sharing, SurvivorTable,
 };
 use super::params::filter::{self, CountFilterParams, WaveletFilterParams};
+use super::params::segment::{CLASS_TEAM, SegmentCounters, SegmentParams};
 use super::params::select::*;
 use super::params::sort::SORT_DIGITS;
 use super::params::team::Stripes;
@@ -398,13 +399,33 @@ fn filter_pieces(launch: &Launch) -> Vec<Piece> {
     Vec::new()
 }
 
+fn segment_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
+    if !name(launch).starts_with("segment") {
+        return selection_pieces(launch, size);
+    }
+    let p: SegmentParams = read(&launch.parameters);
+    let (rows, team_rows) = (p.input.rows, p.lists[CLASS_TEAM].capacity * p.features.value);
+    assert!(p.counters != 0 || p.input.n <= p.longest_short.into(), "longer segments have lists");
+    assert!(p.longest_medium < 1 << 16 && u64::from(p.longest_medium) <= p.longest_lone);
+    let mut pieces = Vec::from(p.lists.map(|list| (list.address, 16 * list.capacity)));
+    pieces.extend([
+        (p.parts.address, 32 * p.parts.capacity),
+        (p.counters, size_of::<SegmentCounters>() as u64 + 16 * team_rows),
+        (p.team_memory, team_rows * u64::from(p.team_bytes)),
+        (p.entry_counts, 8 * rows),
+        (p.entries.keys, rows * p.results.k * size),
+        (p.entries.indices, rows * p.results.k * if p.entries.wide == 0 { 4 } else { 8 }),
+    ]);
+    pieces
+}
+
 fn check_workspace(launch: &Launch, problem: &Problem, start: u64, bytes: u64) {
     let mut pieces = match problem {
         Problem::TopK(problem) => selection_pieces(launch, problem.rows.dtype.size()),
         Problem::Select(problem) => selection_pieces(launch, problem.rows.dtype.size()),
         Problem::BatchNorm(problem) => batchnorm_pieces(launch, problem.max_sms),
         Problem::Filter(_) => filter_pieces(launch),
-        Problem::Segments(_) => Vec::new(),
+        Problem::Segments(problem) => segment_pieces(launch, problem.rows().dtype.size()),
     };
     pieces.retain(|&(address, bytes)| address != 0 && bytes != 0);
     pieces.sort_unstable();

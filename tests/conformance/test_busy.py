@@ -10,6 +10,7 @@ import pytest
 from . import emulated
 from .batchnorm import BatchNorm
 from .job import Job, same_bits
+from .segments import SegmentMedian, SegmentTopK
 from .selection import Median, Quantile, TopK
 from .test_batchnorm_range import case_of
 
@@ -21,7 +22,7 @@ CASES = [
     BatchNorm((2, 5, 40_000)),
     case_of((1, 5, 70_000), "f32", (1.0, 1.0, 1e30, 1.0), in_place="input"),
 ]
-# Each kernel whose blocks answer a roll call. Some have more rows than a few blocks can take at once.
+# Each kernel whose blocks answer a roll call or draw tasks. Some have more rows than a few blocks can take at once.
 SELECTIONS = [
     Median((200_001,), index_dtype="i64"),
     TopK((300_001,), 6000, unsorted=True),
@@ -29,6 +30,8 @@ SELECTIONS = [
     Median((5, 180_001), axes=(1,), index_dtype="i64"),
     Quantile((2, 200_001), 3, axes=(1,), dtype="f64"),
     TopK((900_001,), 9000, unsorted=True),
+    SegmentMedian((150_000,), (100_000, 900, 40_000, 9000), dtype="f64", index_dtype="i64"),
+    SegmentTopK((100_000,), (7, 99_000), dtype="f64", k=600),
 ]
 
 HOLD = """

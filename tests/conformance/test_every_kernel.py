@@ -9,6 +9,7 @@ from . import data, emulated
 from .batchnorm import BatchNorm
 from .filters import MovingMedian, RankFilter
 from .job import Job
+from .segments import SegmentMedian, SegmentTopK
 from .selection import KthValue, Median, Quantile, TopK
 from .weighted import WeightedQuantile
 
@@ -49,6 +50,9 @@ SELECTIONS = [
     Quantile((17, 66_001), 3, axes=(1,), q_on_device=True),
     Median((49, 66_001), axes=(1,), index_dtype="i32"),
     *(WeightedQuantile((2, n), 3) for n in (21, 601, 17_001)),
+    SegmentTopK((100_000,), (3, 0, 40, 700, 3000, 20_000, 70_000), k=5),
+    SegmentTopK((30_000,), (3, 0, 40, 700, 3000, 20_000), k=200),
+    SegmentMedian((100_000,), (3, 0, 40, 700, 3000, 20_000, 70_000), index_dtype="i64"),
 ]
 BATCHNORMS = [
     BatchNorm((3, 5, 16), instance=True),

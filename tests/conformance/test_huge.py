@@ -79,6 +79,33 @@ def test_one_row(huge):
     assert huge.read(values, len(q), np.float64) == [-9, -1, 0, 1, 9]
 
 
+def test_segments(huge):
+    """The long segment has 2^31 of 1, 2^31 of -1, and then 996 zeros and a 9."""
+    n = 2**32 + 1000
+    row, values, indices, offsets = huge.filled(n, 1), huge.output(), huge.output(), huge.output()
+    huge.backend.fill(row + 2**31, 0xFF, 2**31)
+    huge.backend.fill(row + 2**32, 0, 1000)
+    huge.backend.write(row + n - 4, np.array([9, 7, -9, -7], np.int8))
+    huge.backend.write(offsets, np.array([0, n - 3, n]))
+
+    def results(operation, kind, count, **fields):
+        desc = kind(
+            ctypes.sizeof(kind), huge.backend.flags, huge.backend.memory, _abi.I8, segments=2, **fields
+        )
+        desc.ndim, desc.shape = 1, int64s([n])
+        size, function = (
+            query(f"{operation}_workspace", desc),
+            getattr(_abi.library, f"ferrostat_{operation}"),
+        )
+        assert (
+            function(desc, row, offsets, values, indices, huge.output(size), size, huge.backend.stream) == 0
+        )
+        return huge.read(values, count, np.int8), huge.read(indices, count, np.int64)
+
+    assert results("segment_topk", _abi.SegmentTopkDesc, 4, k=2) == ([9, 1, 7, -7], [n - 4, 0, n - 3, n - 1])
+    assert results("segment_median", _abi.SegmentMedianDesc, 2) == ([0, -7], [2**32, n - 1])
+
+
 def test_many_rows(huge):
     # Only a GPU gives short rows a kernel of their own, and on the CPU so many of them take minutes.
     for n in (4096, 64) if huge.backend.memory == _abi.MEMORY_CUDA else (4096,):

@@ -10,6 +10,7 @@ from . import isolated
 from .batchnorm import BatchNorm
 from .filters import MovingMedian, RankFilter
 from .job import Job
+from .segments import SegmentMedian, SegmentQuantile, SegmentTopK
 from .selection import KthValue, Median, Quantile, TopK
 
 # Cases whose plans keep state in the workspace, and one of each kind that does not.
@@ -22,6 +23,9 @@ CASES = [
     KthValue((3, 70_000), 9, axes=(1,)),
     Quantile((300_000,), 3, skip_nan=True),
     Quantile((4, 5000), 5, axes=(1,), q_on_device=True),
+    SegmentTopK((400_000,), (9, 300_000, 0, 20_000, 700), k=600),
+    SegmentMedian((400_000,), (70_000, 1, 200_000, 3000), index_dtype="i64"),
+    SegmentQuantile((30_000, 3), (5, 0, 20_000, 900, 64), q=3),
     RankFilter((60, 70), (9, 9)),
     MovingMedian((3000,), 100),
     BatchNorm((1500, 64), momentum=None),
@@ -38,6 +42,16 @@ def test_a_graph_replays_on_other_data(gpu_backend, case):
     others = ("constant", "far") if isinstance(case, BatchNorm) else ("constant", "clustered", "all_nan")
     for seed, distribution in enumerate(("random", *others, "random")):
         job = Job(gpu_backend, case.but(data=distribution, seed=seed), reuse=job)
+        graph.launch(gpu_backend.queue)
+        job.verify()
+
+
+@pytest.mark.parametrize("case", [SegmentTopK((300_000,), k=5), SegmentMedian((300_000,), index_dtype="i64")])
+def test_a_graph_replays_on_other_segments(gpu_backend, case):
+    job = Job(gpu_backend, case.but(lengths=(0,) * 4))
+    graph = gpu_backend.capture(job.launch)
+    for lengths in [(1, 2, 3, 4), (0, 299_000, 0, 1000), (70_000,) * 4, (30_000, 5000, 600, 0), (0,) * 4]:
+        job = Job(gpu_backend, case.but(lengths=lengths), reuse=job)
         graph.launch(gpu_backend.queue)
         job.verify()
 

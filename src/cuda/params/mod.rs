@@ -3,6 +3,7 @@
 pub mod batchnorm;
 pub mod common;
 pub mod filter;
+pub mod segment;
 pub mod select;
 pub mod sort;
 pub mod team;

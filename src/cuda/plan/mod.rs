@@ -10,6 +10,7 @@ mod radix;
 mod ranks;
 mod rows;
 mod run;
+mod segment;
 mod select;
 mod sort;
 mod spread;
@@ -130,7 +131,7 @@ pub fn workspace_size(problem: &Problem, forced: Option<&str>) -> u64 {
     match problem {
         Problem::BatchNorm(problem) => batchnorm::workspace_size(problem, forced),
         Problem::Filter(problem) => filter::workspace_size(problem, forced),
-        Problem::Segments(_) => 0,
+        Problem::Segments(problem) => segment::workspace_size(problem, forced),
         Problem::Select(problem) => select::workspace_size(problem, forced),
         Problem::TopK(problem) => topk::workspace_size(problem, forced),
     }
@@ -144,7 +145,7 @@ pub fn strategy_names(problem: &Problem) -> Vec<&'static str> {
     match problem {
         Problem::BatchNorm(_) => names(batchnorm::STRATEGIES),
         Problem::Filter(_) => names(filter::STRATEGIES),
-        Problem::Segments(_) => Vec::new(),
+        Problem::Segments(_) => names(segment::STRATEGIES),
         Problem::Select(problem) => names(select::strategies(problem)),
         Problem::TopK(_) => names(topk::STRATEGIES),
     }
@@ -156,7 +157,9 @@ pub fn plan(problem: &Problem, gpu: &Gpu, forced: Option<&str>, workspace: Works
             strategy::launches(batchnorm::STRATEGIES, problem, gpu, forced, workspace)
         }
         Problem::Filter(problem) => strategy::launches(filter::STRATEGIES, problem, gpu, forced, workspace),
-        Problem::Segments(_) => Err(error!(Unsupported, "segments run on host memory only")),
+        Problem::Segments(problem) => {
+            strategy::launches(segment::STRATEGIES, problem, gpu, forced, workspace)
+        }
         Problem::Select(problem) => {
             strategy::launches(select::strategies(problem), problem, gpu, forced, workspace)
         }

@@ -3,7 +3,7 @@
 mod choose;
 mod cluster;
 mod filter;
-mod sort;
+pub mod sort;
 mod tournament;
 
 use super::sort::BlockSort;
@@ -146,7 +146,7 @@ fn filter(problem: &TopK, cx: &Context, plan: &mut Plan) -> Option<()> {
     Some(())
 }
 
-fn input(problem: &TopK) -> Input {
+pub fn input(problem: &TopK) -> Input {
     let mut order = rows::ascending(problem.rows.dtype, problem.by_magnitude);
     if !problem.smallest {
         order.always = !order.always;
@@ -158,7 +158,7 @@ fn input(problem: &TopK) -> Input {
     }
 }
 
-fn results(problem: &TopK) -> Results {
+pub fn results(problem: &TopK) -> Results {
     Results {
         values: problem.values as u64,
         indices: problem.indices as u64,
