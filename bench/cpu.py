@@ -15,11 +15,12 @@ import torch
 
 from bench.batchnorm import BatchNorm
 from bench.measure import processor_model
+from bench.segments import Segments
 from bench.selection import CupyStack, Select, TopK
 from bench.trial import Calls, Setup, Trial, bf16
 from bench.workloads import WORKLOADS
 
-Workload = TopK | Select | CupyStack | BatchNorm
+Workload = TopK | Select | CupyStack | Segments | BatchNorm
 
 # Larger workloads lose rows until they have about this many elements. That is still far more than a cache holds.
 MOST_ELEMENTS = 40_000_000
@@ -33,6 +34,9 @@ FILL_BAR = 2.0
 
 def scaled(name: str, workload: Workload) -> Workload:
     """The workload with fewer rows, or with a shorter one if it has only one."""
+    if isinstance(workload, Segments):
+        # The peer's two sorts are slow, so these keep only a tenth of their segments.
+        return dataclasses.replace(workload, shape=(workload.shape[0] // 10, *workload.shape[1:]))
     shape = list(SHAPES.get(name, workload.shape))
     fixed = getattr(workload, "dim", 0) if isinstance(workload, TopK | Select) else 1
     if isinstance(workload, CupyStack):
@@ -45,7 +49,7 @@ def scaled(name: str, workload: Workload) -> Workload:
 
 def numpy_peers(workload: Workload, x: torch.Tensor) -> Calls:
     """NumPy's quickest way to the values. It is let off sorting them, and off a median's index."""
-    if isinstance(workload, BatchNorm | CupyStack) or x.dtype == bf16:
+    if isinstance(workload, BatchNorm | CupyStack | Segments) or x.dtype == bf16:
         return {}
     a, axis = x.numpy(), workload.dim
     n = a.size if axis is None else a.shape[axis]

@@ -1,6 +1,7 @@
 """The named workloads: shapes from real uses of each operation."""
 
 from bench.batchnorm import BatchNorm
+from bench.segments import Segments
 from bench.selection import CupyStack, Select, TopK
 from bench.trial import bf16, f16
 
@@ -44,6 +45,12 @@ WORKLOADS = {
         f"median/fill-{fill}": Select("median", (25_000_000,), fill=fill)
         for fill in ("ascending", "constant", "relu", "narrow")
     },
+    "segment/topk-tiny": Segments((1_000_000,), 20, 0.8, k=3),
+    "segment/topk-groups": Segments((32_768,), 2000, 0.7, k=5),
+    "segment/topk-skewed": Segments((20_000,), 100, 2.6, k=100),
+    "segment/median-neighbours": Segments((170_000, 64), 6, 1.2),
+    "segment/median-groups": Segments((32_768,), 2000, 0.7),
+    "segment/median-skewed": Segments((20_000,), 100, 2.6),
     **_both_halves("headline-100k", 100_000, 256),
     **_both_halves("headline-120k", 120_000, 256),
     **_both_halves("headline-140k", 140_000, 256),
