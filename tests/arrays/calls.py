@@ -14,7 +14,7 @@ CALLS = {
     "median": lambda fs, x: fs.median(x, 1),
     "nanmedian": lambda fs, x: fs.nanmedian(x),
     "quantile": lambda fs, x: fs.quantile(x, [0.1, 0.7], 1),
-    "nanquantile": lambda fs, x: fs.nanquantile(x, 0.3, 0),
+    "nanquantile": lambda fs, x: fs.nanquantile(x, 0.3, 0, method="inverted_cdf", weights=[1, 5, 0, 2, 2, 7]),
     "percentile": lambda fs, x: fs.percentile(x, 30, 1, method="lower"),
     "nanpercentile": lambda fs, x: fs.nanpercentile(x, [30], 1),
     "topk": lambda fs, x: fs.topk(x, 5, lengths=np.arange(10, 70, 10, np.int16)).indices,

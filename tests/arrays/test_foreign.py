@@ -128,6 +128,14 @@ def test_no_more_is_copied_than_lies_under_a_view(view, layout):
     assert peak < (values[:, 5:60] if "crop" in view else values).nbytes + 20_000
 
 
+def test_windows_over_times_are_not_expanded():
+    times = np.random.default_rng(0).integers(0, 1 << 40, 3000).astype(">m8[s]")
+    windows = sliding_window_view(times[::-1], 500)
+    result, peak = with_peak(lambda: fs.median(windows, 1))
+    np.testing.assert_array_equal(result, np.median(windows.astype("m8[s]"), 1))
+    assert peak < windows.nbytes / 10
+
+
 def test_any_strides_are_copied_rightly():
     random = np.random.default_rng(0)
     middle = random.integers(0, 256, 1 << 14, np.uint8).view(">u4")[1 << 11 :]

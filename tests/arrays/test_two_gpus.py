@@ -46,8 +46,8 @@ class Machine:
 
     def cupy(self):
         cupy = mock.MagicMock(__name__="cupy", ndarray=DeviceArray)
-        for name in ("broadcast_to", "expand_dims", "may_share_memory"):
-            setattr(cupy, name, getattr(np, name))
+        cupy.may_share_memory = np.may_share_memory
+        cupy.broadcast_to = lambda array, shape: np.broadcast_to(array, shape, subok=True)
         cupy.asarray = cupy.ascontiguousarray = self.asarray
         cupy.empty = lambda shape, dtype: self.new(np.zeros(shape, dtype))
         cupy.empty_like = self.new

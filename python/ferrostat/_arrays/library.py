@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias, TypeVar
 
@@ -125,15 +125,23 @@ class ArrayLibrary(ABC):
 
     def compact_copy(self, array: Array) -> Array:
         """An addressable copy. Elements that share their memory, as in sliding windows, share it there too."""
+        dense, spread = self.underlying(array)
+        return spread(dense)
+
+    def underlying(self, array: Array) -> tuple[Array, Callable[[Array], Array]]:
+        """A dense copy of the data under a view, and a function that makes the same view of any array like that."""
         with self.working_on(array):
             if not array.size:
-                return self.xp.empty(array.shape, array.dtype.newbyteorder("="))
+                return self.xp.empty(array.shape, array.dtype.newbyteorder("=")), lambda dense: dense
             flip = (*(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides), ...)
             forward = array[flip]
             shape, strides, steps = lattice.covering(forward.shape, forward.strides)
-            dense = self.gather(forward, shape, strides)
-            steps = tuple(step * array.itemsize for step in steps)
-            return self.xp.lib.stride_tricks.as_strided(dense, array.shape, steps)[flip]
+
+            def spread(dense: Array) -> Array:
+                in_bytes = tuple(step * dense.itemsize for step in steps)
+                return self.xp.lib.stride_tricks.as_strided(dense, array.shape, in_bytes)[flip]
+
+            return self.gather(forward, shape, strides), spread
 
     def on_either_side(self, name: str, value: object) -> Array:
         """A small argument, as an array of this library or, if it is in host memory, of NumPy."""

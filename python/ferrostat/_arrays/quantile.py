@@ -126,8 +126,10 @@ class QuantileOperations(ArrayLibrary):
     def _rows(self, a: Array, axis: Axes, keepdims: bool, skip_nan: bool) -> Reduction:
         a = self.adopt("a", a)
         if self.xp is np and stand_in.is_needed(a.dtype):
-            other = stand_in.StandIn(a)
-            return Reduction(other.keys, axis, keepdims, skip_nan, other)
+            # What lies between the elements of a view of objects may be no object.
+            dense, spread = (a, np.asarray) if a.flags.forc or a.dtype.hasobject else self.underlying(a)
+            other = stand_in.StandIn(dense)
+            return Reduction(spread(other.keys), axis, keepdims, skip_nan, other)
         return Reduction(self.readable("a", a), axis, keepdims, skip_nan)
 
     def _median(self, rows: Reduction, out: Array | None) -> Array:

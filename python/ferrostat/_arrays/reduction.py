@@ -43,8 +43,11 @@ class Reduction:
 
     def take(self, indices: Array) -> Array:
         """Each row's elements at its indices, which have two leading axes and then one for the rows."""
-        rows = np.moveaxis(self.array, self.axes, range(-len(self.axes), 0)).reshape(-1, self.n)
-        return rows[np.arange(len(rows)), indices]
+        # A reshape would expand sliding windows.
+        rows = np.moveaxis(self.array, self.axes, range(-len(self.axes), 0))[None]
+        kept, reduced = rows.shape[: -len(self.axes)], rows.shape[-len(self.axes) :]
+        places = np.unravel_index(np.arange(math.prod(kept)), kept)
+        return rows[(*places, *np.unravel_index(indices % self.n, reduced))]
 
     def align(self, weights: Array) -> Array:
         """A view that broadcasts to the array. As in NumPy, weights have its shape, or that of the reduced axes."""
