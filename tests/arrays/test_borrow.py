@@ -106,7 +106,7 @@ def test_temporaries_neither_pile_up_nor_stay(cupy, fs, torch):
         alive.add(x := torch.ones(1 << 20, dtype=torch.uint8, device="cuda"))
         fs.median(x)
     del x
-    assert torch.cuda.max_memory_allocated() - before < 10 << 20
+    assert torch.cuda.max_memory_allocated() - before < 8 << 20
     for _ in range(3000):
         if not alive and torch.cuda.memory_allocated() <= before:
             return

@@ -20,8 +20,8 @@ from ferrostat._arrays.library import Array
 _MOST_HELD = 4
 _UNSYNCHRONISED = -1
 
-# For each device and stream, the events that held arrays wait for, oldest first.
-_unfinished: dict[tuple[int, int], collections.deque[Any]] = {}
+# For each device and stream, oldest first: an event, and a list with the memory that waits for it.
+_unfinished: dict[tuple[int, int], collections.deque[tuple[Any, list[Any]]]] = {}
 # A finaliser may run inside any lock, and this is the queue that allows for that.
 _returns: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
@@ -39,16 +39,19 @@ def beside_capture() -> Iterator[None]:
         stream.synchronize()
 
 
+def _release(event: Any, held: list[Any]) -> None:
+    # A GPU that has failed reads nothing more, and its next call reports that.
+    with contextlib.suppress(RuntimeError), capture.relaxed():
+        event.synchronize()
+    held.clear()
+
+
 def _give_back() -> None:
-    with capture.relaxed():
-        while loan := _returns.get():
-            key, event, _memory = loan
-            # A GPU that has failed reads nothing more, and its next call reports that.
-            with contextlib.suppress(RuntimeError):
-                cupy.cuda.runtime.setDevice(key[0])
-                event.synchronize()
-            _unfinished[key].popleft()
-            del loan, event, _memory
+    while key := _returns.get():
+        with contextlib.suppress(RuntimeError):
+            cupy.cuda.runtime.setDevice(key[0])
+        _release(*_unfinished[key][0])
+        _unfinished[key].popleft()
 
 
 @functools.cache
@@ -67,8 +70,8 @@ def _hold(memory: Any, stream: Any) -> None:
             return
         key = (memory.device_id, stream.ptr)
         event = stream.record(cupy.cuda.Event(block=True, disable_timing=True))
-        _unfinished.setdefault(key, collections.deque()).append(event)
-        _returns.put((key, event, memory))
+        _unfinished.setdefault(key, collections.deque()).append((event, [memory]))
+        _returns.put(key)
 
 
 def _pytorchs_stream(value: object, device: int) -> int | None:
@@ -129,7 +132,8 @@ def gpu_array(name: str, value: Any) -> Array:
         # PyTorch reuses memory in its stream's order, so on that stream it may have it back at once.
         elif pytorchs != stream.ptr:
             _start_giving_back()
-            with contextlib.suppress(LookupError), capture.relaxed():
-                _unfinished[device, stream.ptr][-_MOST_HELD].synchronize()
+            # That thread may be kept from the interpreter for as long as such a loop runs.
+            for loan in list(_unfinished.get((device, stream.ptr), ()))[: 1 - _MOST_HELD]:
+                _release(*loan)
             weakref.finalize(array, _hold, array.data, stream).atexit = False
     return array
