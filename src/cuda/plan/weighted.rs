@@ -28,8 +28,8 @@ const MOST_BITS: u32 = WEIGHTED_CACHED_BINS.ilog2();
 const MOST_BINS: u64 = 1 << 20;
 /// With no more state than this, a grid has a block for each search.
 const MOST_GROUP_BYTES: u64 = 1 << 38;
-/// So many blocks of a sweep run on an SM.
-const SWEEP_BLOCKS: u64 = 4;
+/// A sweep has about so many blocks for each SM, which runs half of them at a time.
+const SWEEP_BLOCKS: u64 = 8;
 
 fn kernel(step: &str, problem: &Select) -> Kernel {
     kernels::WEIGHTED_QUANTILE.variant(&[step, "_", rows::width(problem.rows.dtype)])
@@ -89,13 +89,13 @@ fn prefers_block(problem: &Select, cx: &Context) -> bool {
 
 fn block(problem: &Select, cx: &Context, plan: &mut Plan) -> Option<()> {
     let (rows, quantiles, key_bytes) = (&problem.rows, ranks::quantiles(problem)?, key_bytes(problem));
-    // With two threads for each q, its histogram has 16 bins.
-    let batch = |threads: u64| quantiles.count.min(threads / 2);
+    // With a thread for each q, its histogram has a run of bins. More threads save fewer passes than they cost.
+    let batch = |threads: u64| quantiles.count.min(threads);
     let shared_bytes = |threads| {
         let table = (key_bytes + 4) << log_slots(batch(threads));
         8 * (RUN + 1) * threads + (8 + key_bytes) * rows.n() + key_bytes * batch(threads) + table
     };
-    let wanted = rows.n().div_ceil(cx.tuning.select.weighted_thread_values).max(2 * quantiles.count);
+    let wanted = rows.n().div_ceil(cx.tuning.select.weighted_thread_values).max(quantiles.count);
     let most = log_ceil(wanted.clamp(32, WEIGHTED_BLOCK_THREADS.into()));
     let fits = |&threads: &u64| shared_bytes(threads) + STATIC_SHARED_BYTES <= cx.gpu.shared_bytes.into();
     let threads = (most.min(7)..=most).rev().map(|log| 1 << log).find(fits)?;
@@ -125,9 +125,9 @@ struct Digits {
 impl Digits {
     fn new(problem: &Select, batch: u64, most_bits: u32) -> Self {
         let width = 8 * problem.rows.dtype.size() as u32;
-        // Bins that far outnumber the values would take more time than another pass.
+        // Bins that far outnumber the values take more time than another pass, unless they are few in all.
         let first_bits = (problem.rows.n() / 16).max(1).ilog2().clamp(8, MOST_BITS).min(width);
-        let bins = (problem.rows.n() / 8).clamp(256, MOST_BINS);
+        let bins = (problem.rows.n() / 8).max(MOST_BINS / 2 / problem.rows.count()).clamp(256, MOST_BINS);
         let most_bits = (bins / batch).max(1).ilog2().clamp(FEWEST_BITS, most_bits);
         let later = (width - first_bits).div_ceil(most_bits);
         let bits = (width - first_bits).div_ceil(later.max(1));
