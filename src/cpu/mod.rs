@@ -59,6 +59,8 @@ struct Tuning {
     histogram_window: u64,
     /// The fewest values in a tile that a window slides through.
     sliding_tile: usize,
+    /// For its index, an output reads a window of up to so many values again.
+    reread_window: u64,
 }
 
 const TUNING: Tuning = Tuning {
@@ -79,6 +81,7 @@ const TUNING: Tuning = Tuning {
     histogram_window: 200,
     // A radix sort's 256 counters are then a small share of its work.
     sliding_tile: 1024,
+    reread_window: 150,
 };
 
 impl Cpu {

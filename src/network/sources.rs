@@ -72,15 +72,10 @@ const SQUARE_GROUP: u16 = 4;
 fn write_square(text: &mut String, side: u16) -> Result {
     let taps: Vec<_> = points([side, side, 1]).collect();
     let network = Network::new(&taps, taps.len() / 2, [1, SQUARE_GROUP, 1]);
-    let parameters = "simd: S, corner: *const K, [across, down]: [usize; 2]";
-    writeln!(text, "#[inline(always)]\n#[allow(clippy::erasing_op, clippy::identity_op)]")?;
-    writeln!(text, "unsafe fn median_{side}<K: Key, S: Simd>({parameters}) -> [Vector<K, S>; HEIGHT] {{")?;
+    writeln!(text, "macro_rules! median_{side} {{ ($key_at:ident) => {{{{")?;
     for step in network.steps {
         match step {
-            Step::Load { to, from: [x, y, _] } => {
-                writeln!(text, "// SAFETY: the caller vouches for the windows.")?;
-                writeln!(text, "let v{to} = unsafe {{ load(simd, corner.add({y} * down + {x} * across)) }};")?
-            }
+            Step::Load { to, from: [x, y, _] } => writeln!(text, "let v{to} = $key_at!({x}, {y});")?,
             Step::Compare { pair: [a, b], lesser, greater } => {
                 lesser.iter().try_for_each(|lesser| writeln!(text, "let v{lesser} = v{a}.min(v{b});"))?;
                 greater.iter().try_for_each(|greater| writeln!(text, "let v{greater} = v{a}.max(v{b});"))?;
@@ -88,7 +83,7 @@ fn write_square(text: &mut String, side: u16) -> Result {
         }
     }
     let results: Vec<_> = network.results.iter().map(|(_, value)| format!("v{value}")).collect();
-    writeln!(text, "[{}]\n}}", results.join(", "))
+    writeln!(text, "[{}]\n}}}}}}", results.join(", "))
 }
 
 /// `squares.rs`, for src/cpu/filter.

@@ -1,22 +1,26 @@
 //! Rank filters and the moving median. Each task turns a tile of the input into keys, with the border that its
 //! windows reach, and runs one of the methods on it.
 
+mod extremes;
 mod histograms;
+mod indices;
 mod insertion;
 mod networks;
 mod results;
 mod sliding;
+#[macro_use]
 mod squares;
+mod threes;
 mod tile;
 
 use super::select::key::{Key, Order};
-use super::{Cpu, number, pages};
+use super::{Cpu, pages};
 use crate::error::Result;
 use crate::problem::Filter;
 use networks::Program;
 use once_cell::sync::OnceCell;
 use sliding::Slide;
-use tile::{Tile, Tiling};
+use tile::Tiling;
 
 /// # Safety
 /// As for [`super::run`].
@@ -36,12 +40,17 @@ pub unsafe fn run(cpu: Cpu, filter: &Filter) -> Result<()> {
 struct Scratch<K> {
     /// A tile, and after it a network's registers.
     keys: Vec<K>,
+    /// The same for a compiled network.
+    squares: Vec<K>,
     sliding: sliding::Scratch<K>,
-    counts: Vec<histograms::Counts>,
+    counts: Vec<histograms::Counts<i16>>,
+    wide_counts: Vec<histograms::Counts<i32>>,
 }
 
 enum Method {
+    Extremes,
     Histograms,
+    Threes,
     Squares,
     Network(Program),
     Insertion,
@@ -49,10 +58,19 @@ enum Method {
 }
 
 fn choose(cpu: Cpu, filter: &Filter) -> (Tiling<'_>, Method) {
+    if let Some(tiling) = threes::tiling(filter) {
+        return (tiling, Method::Threes);
+    }
+    let networks = networks::tiling(cpu, filter);
+    // Where the window's lines are strided, a network's vectors run across them.
+    let is_quicker = |_: &Tiling| networks.is_none() || filter.axes[0].output_stride == 1;
+    if let Some(tiling) = extremes::tiling(cpu, filter).filter(is_quicker) {
+        return (tiling, Method::Extremes);
+    }
     if let Some(tiling) = histograms::tiling(cpu, filter) {
         return (tiling, Method::Histograms);
     }
-    match networks::tiling(cpu, filter) {
+    match networks {
         Some((tiling, _)) if squares::serves(&tiling) => (tiling, Method::Squares),
         Some((tiling, group)) => {
             let program = Program::new(&tiling, group);
@@ -75,7 +93,12 @@ unsafe fn run_with<K: Key>(cpu: Cpu, filter: &Filter) -> Result<()> {
     let cpu = cpu.sized(elements.saturating_mul(filter.count.min(64) as usize * size_of::<K>()) / 16);
     let (tiling, method) = choose(cpu, filter);
     let order = Order::<K>::ascending(filter.dtype, false);
-    let room = if let Method::Network(program) = &method { program.room() } else { tiling.values() };
+    let room = match &method {
+        Method::Network(program) => program.room(),
+        // They read the input in their own ways.
+        Method::Threes | Method::Squares if !filter.skips_nan && filter.indices == 0 => 0,
+        _ => tiling.values(),
+    };
     let slide = OnceCell::new();
     let slide = || slide.get_or_try_init(|| Slide::new(&tiling));
     cpu.each(
@@ -87,16 +110,34 @@ unsafe fn run_with<K: Key>(cpu: Cpu, filter: &Filter) -> Result<()> {
                 let tile = tiling.tile(number);
                 // SAFETY: the caller vouches for the buffers, and each tile has outputs of its own.
                 unsafe {
-                    tile.stage(cpu.level, order, keys);
+                    if room > 0 {
+                        tile.stage(cpu.level, order, &mut keys[..tiling.values()], tiling.line_values());
+                    }
                     let skips_any = || filter.skips_nan && keys[..tiling.values()].contains(&K::MAX);
                     // A network has one rank, so a tile with NaNs to skip slides.
                     match &method {
+                        Method::Extremes if !skips_any() => {
+                            extremes::run(cpu.level, order, &tile, keys);
+                            if filter.indices != 0 {
+                                tile.stage(cpu.level, order, keys, tiling.line_values());
+                            }
+                        }
+                        Method::Histograms if size_of::<K>() == 1 && filter.count > i16::MAX as u64 => {
+                            histograms::run(cpu.level, order, &tile, keys, &mut scratch.wide_counts)?
+                        }
                         Method::Histograms if size_of::<K>() == 1 => {
                             histograms::run(cpu.level, order, &tile, keys, &mut scratch.counts)?
                         }
-                        Method::Squares if !skips_any() => {
-                            squares::run(cpu.level, order, &tile, keys, &tiling.tile(number + 1))
+                        Method::Threes if size_of::<K>() <= 4 => {
+                            threes::run(cpu.level, order, &tile, &mut scratch.squares)?
                         }
+                        Method::Squares if !skips_any() => squares::run(
+                            cpu.level,
+                            order,
+                            &tile,
+                            &mut scratch.squares,
+                            &tiling.tile(number + 1),
+                        )?,
                         Method::Network(program) if !skips_any() => {
                             program.run(cpu.level, order, &tile, keys)
                         }
@@ -110,31 +151,12 @@ unsafe fn run_with<K: Key>(cpu: Cpu, filter: &Filter) -> Result<()> {
                         )?,
                     }
                     if filter.indices != 0 {
-                        locate(slide()?.taps(), order, &tile, keys);
+                        let (keys, entries) = (&keys[..tiling.values()], &mut scratch.sliding.entries);
+                        indices::locate(cpu, slide()?.taps(), order, &tile, keys, entries)?;
                     }
                 }
                 Ok(())
             })
         },
     )
-}
-
-/// Writes the index of each window's first element that holds its result.
-///
-/// # Safety
-/// The tile's outputs are written, and its indices are this thread's to write.
-unsafe fn locate<K: Key>(taps: &[u32], order: Order<K>, tile: &Tile, keys: &[K]) {
-    let Tiling { filter, axes, .. } = tile.tiling;
-    tile.each_line([1; 3], |place, index, _| {
-        for x in 0..tile.line_length() {
-            let (place, index) = (place + x, index + (x as u64 * axes[0].output_stride) as i64);
-            // SAFETY: passed on from the caller.
-            unsafe {
-                let result = order.key(number::at::<K>(filter.output, index).read());
-                let first = taps.iter().map(|&tap| place + tap as usize).find(|&place| keys[place] == result);
-                number::at::<i64>(filter.indices, index)
-                    .write(first.and_then(|place| tile.index_of(place)).unwrap_or(-1));
-            }
-        }
-    });
 }

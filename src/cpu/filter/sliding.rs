@@ -35,7 +35,7 @@ pub fn tiling(cpu: Cpu, filter: &Filter) -> Tiling<'_> {
 #[derive(Default)]
 pub struct Scratch<K> {
     /// The leading bits of a key above its place, in two buffers between which the sort moves them.
-    entries: Vec<u64>,
+    pub entries: Vec<u64>,
     /// Of the key at each place.
     ranks: Vec<u32>,
     sorted: Vec<K>,
@@ -43,8 +43,8 @@ pub struct Scratch<K> {
     pages: Vec<u32>,
 }
 
-/// Orders the places by their keys, in the low halves of the result.
-fn sort<'a, K: Key>(keys: &[K], entries: &'a mut [u64]) -> &'a [u64] {
+/// Orders the places by their keys, in the low halves of the result. Those of equal keys rise.
+pub fn sort<'a, K: Key>(keys: &[K], entries: &'a mut [u64]) -> &'a [u64] {
     let (mut from, mut to) = entries.split_at_mut(keys.len());
     let digits = size_of::<K>().min(4);
     // Of 64 bits, the first 32 in which the keys differ.
@@ -71,7 +71,7 @@ fn sort<'a, K: Key>(keys: &[K], entries: &'a mut [u64]) -> &'a [u64] {
     }
     if dropped > 0 {
         for alike in from.chunk_by_mut(|a, b| a >> 32 == b >> 32).filter(|alike| alike.len() > 1) {
-            alike.sort_unstable_by_key(|&entry| keys[entry as u32 as usize].into());
+            alike.sort_unstable_by_key(|&entry| (keys[entry as u32 as usize].into(), entry));
         }
     }
     from
@@ -234,7 +234,9 @@ impl Slide {
         let entries = sort(keys, scratch::take(&mut scratch.entries, 2 * count)?);
         for (rank, (&entry, key)) in entries.iter().zip(&mut *sorted).enumerate() {
             ranks[entry as u32 as usize] = rank as u32;
-            *key = keys[entry as u32 as usize];
+            // An entry has the whole of a narrower key, which spares a long tile a miss in the cache.
+            let whole = K::wrap((entry >> 32) as i64) ^ K::MIN;
+            *key = if size_of::<K>() < 8 { whole } else { keys[entry as u32 as usize] };
         }
         let words = scratch::take(&mut scratch.words, count.div_ceil(64))?;
         let pages = scratch::take(&mut scratch.pages, count.div_ceil(64 * PAGE))?;

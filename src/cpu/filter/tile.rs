@@ -54,6 +54,11 @@ impl<'a> Tiling<'a> {
         (0..self.axes.len()).map(|axis| self.span(axis)).product()
     }
 
+    /// In one line of that box.
+    pub fn line_values(&self) -> usize {
+        (0..self.line_axes).map(|axis| self.span(axis)).product()
+    }
+
     fn tiles_along(&self, axis: usize) -> usize {
         (self.axes[axis].extent as usize).div_ceil(self.outputs[axis])
     }
@@ -85,7 +90,7 @@ pub struct Tile<'a> {
 impl Tile<'_> {
     /// The coordinate of the element at `at` along an axis of the box, or `None` for the constant.
     #[inline]
-    fn source(&self, axis: usize, at: usize) -> Option<i64> {
+    pub fn source(&self, axis: usize, at: usize) -> Option<i64> {
         let along = &self.tiling.axes[axis];
         along.source(self.corner[axis] + at as i64 - along.reach.before as i64)
     }
@@ -119,11 +124,11 @@ impl Tile<'_> {
     #[inline(always)]
     pub fn each_line(&self, steps: [usize; 3], mut visit: impl FnMut(usize, i64, &[usize; MAX_DIMS])) {
         let Tiling { axes, pitches, line_axes, .. } = self.tiling;
-        let mut at = [0; MAX_DIMS];
+        let (mut at, first) = ([0; MAX_DIMS], self.first_output());
         loop {
             let place: i64 = pitches.iter().zip(at).map(|(pitch, at)| pitch * at as i64).sum();
             let index: u64 = axes.iter().zip(at).map(|(axis, at)| axis.output_stride * at as u64).sum();
-            visit(place as usize, self.first_output() + index as i64, &at);
+            visit(place as usize, first + index as i64, &at);
             let step = |axis: usize| steps.get(axis - line_axes).copied().unwrap_or(1);
             let Some(axis) =
                 (*line_axes..axes.len()).find(|&axis| at[axis] + step(axis) < self.outputs[axis])
@@ -135,19 +140,19 @@ impl Tile<'_> {
         }
     }
 
-    /// Fills the box.
+    /// Fills `keys` with the box, whose lines start `pitch` apart.
     ///
     /// # Safety
     /// The input is readable, and `K` is as wide as its elements.
-    pub unsafe fn stage<K: Key>(&self, level: Level, order: Order<K>, keys: &mut [K]) {
+    pub unsafe fn stage<K: Key>(&self, level: Level, order: Order<K>, keys: &mut [K], pitch: usize) {
         // SAFETY: passed on from the caller.
-        dispatch!(level, simd => unsafe { self.stage_lines(simd, order, &mut keys[..self.tiling.values()]) })
+        dispatch!(level, simd => unsafe { self.stage_lines(simd, order, keys, pitch) })
     }
 
     /// # Safety
     /// As for [`Self::stage`].
     #[inline(always)]
-    unsafe fn stage_lines<K: Key, S: Simd>(&self, simd: S, order: Order<K>, keys: &mut [K]) {
+    unsafe fn stage_lines<K: Key, S: Simd>(&self, simd: S, order: Order<K>, keys: &mut [K], pitch: usize) {
         let Tiling { filter, axes, line_axes, pitches, .. } = self.tiling;
         let (along, stride, fill) = (line_axes - 1, axes[0].stride, order.key(K::wrap(filter.fill as i64)));
         let (channels, width) = (pitches[along] as usize, self.tiling.span(along));
@@ -156,7 +161,8 @@ impl Tile<'_> {
         // No window of an output that exists reaches further.
         let reached = self.outputs[along] + axes[along].reach.size as usize - 1;
         let mut at = [0; MAX_DIMS];
-        for line in keys.chunks_exact_mut(channels * width) {
+        for line in keys.chunks_exact_mut(pitch) {
+            let line = &mut line[..channels * width];
             let across = *line_axes..axes.len();
             let offset: Option<i64> =
                 across.clone().map(|i| Some(self.source(i, at[i])? * axes[i].stride)).sum();
@@ -208,7 +214,7 @@ pub unsafe fn load<K: Key, S: Simd>(simd: S, first: *const K) -> Vector<K, S> {
 
 /// The starts of vectors that cover `length` elements, of which the last may overlap the one before.
 #[inline(always)]
-fn vector_starts(length: usize, lanes: usize) -> impl Iterator<Item = usize> {
+pub fn vector_starts(length: usize, lanes: usize) -> impl Iterator<Item = usize> {
     (0..length.div_ceil(lanes)).map(move |i| (i * lanes).min(length - lanes))
 }
 
@@ -222,6 +228,24 @@ unsafe fn read_keys<K: Key, S: Simd>(
     keys: &mut [K],
 ) {
     let lanes = Vector::<K, S>::LEN;
+    // A macro, since a closure would lose the level's target features.
+    macro_rules! for_each_vector {
+        ($raw:ident => $keys:expr) => {{
+            // Aligned pairs, and vectors that overlap them at the two ends.
+            let (last, head) =
+                (keys.len() - lanes, keys.as_ptr().align_offset(lanes * size_of::<K>()) % lanes);
+            for pair in (0..(keys.len() - head) / (2 * lanes)).map(|i| head + 2 * lanes * i) {
+                for x in [pair, pair + lanes] {
+                    let $raw = load(simd, first.add(x));
+                    $keys.store_slice(keys.get_unchecked_mut(x..x + lanes));
+                }
+            }
+            for x in [0, last.saturating_sub(lanes), last] {
+                let $raw = load(simd, first.add(x));
+                $keys.store_slice(keys.get_unchecked_mut(x..x + lanes));
+            }
+        }};
+    }
     // SAFETY: passed on from the caller.
     unsafe {
         if stride != 1 || keys.len() < lanes {
@@ -229,14 +253,12 @@ unsafe fn read_keys<K: Key, S: Simd>(
                 *key = order.key(first.offset(x as isize * stride as isize).read());
             }
         } else if size_of::<K>() > 1 && order.has_nan() {
-            for x in vector_starts(keys.len(), lanes) {
-                order.keys(simd, load(simd, first.add(x))).store_slice(keys.get_unchecked_mut(x..x + lanes));
-            }
+            // With the order's masks as constants, two of a key's eight steps fall away.
+            let order = order.of_floats();
+            for_each_vector!(raw => order.keys(simd, raw));
         } else {
             let key_of_zero = order.key(K::wrap(0));
-            for x in vector_starts(keys.len(), lanes) {
-                (load(simd, first.add(x)) ^ key_of_zero).store_slice(keys.get_unchecked_mut(x..x + lanes));
-            }
+            for_each_vector!(raw => raw ^ key_of_zero);
         }
     }
 }

@@ -67,6 +67,12 @@ impl<K: Key> Order<K> {
         Self { negate: all_if(signed && by_magnitude), flip, ..Self::identity() }
     }
 
+    /// The ascending order by value of the same type, which is a float.
+    #[inline(always)]
+    pub fn of_floats(self) -> Self {
+        Self { magnitude: K::MAX, negate: K::wrap(-1), infinity: self.infinity, flip: K::wrap(0) }
+    }
+
     pub fn reversed(self) -> Self {
         Self { flip: !self.flip, ..self }
     }

@@ -25,6 +25,7 @@ const EAGER: Tuning = Tuning {
     network_outputs: 0,
     histogram_window: 30,
     sliding_tile: 1,
+    reread_window: 4,
     ..TUNING
 };
 /// Nearly every bracket misses.
