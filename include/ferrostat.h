@@ -761,7 +761,7 @@ ferrostat_status ferrostat_rank_filter_workspace(const struct ferrostat_rank_fil
 
 // Writes the rank of each window to `output`, which is dense and has the input's shape and type. A zero is +0, and
 // a NaN the positive quiet one. `indices` may be null. It is like `output`, and gets the row-major index of each
-// window's first element that holds the result, or -1 if that is the fill. Finding it reads the window again.
+// window's first element that holds the result, or -1 if that is the fill.
 ferrostat_status ferrostat_rank_filter(const struct ferrostat_rank_filter_desc *desc,
                                        const void *input,
                                        void *output,

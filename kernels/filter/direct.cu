@@ -99,11 +99,8 @@ DEVICE void sort_window(const DirectFilterParams& p, u64 output) {
 #pragma unroll
   for (int i = 0; i < N; i++) columns[i][threadIdx.x] = keys[i];
   u32 present = w.count;
-  if (w.min_count && !is_inside) present = lesser<i64>(present, coordinate(w.axes[0], output) + 1);
   while (present && E::is_skipped(w, columns[present - 1][threadIdx.x])) present--;
-  const Key upper = columns[rank_among(w, present)][threadIdx.x];
-  if (!w.min_count) return E::store(w, output, upper);
-  E::store_mean(w, output, columns[(greater(present, 1u) - 1) / 2][threadIdx.x], upper, present);
+  E::store(w, output, columns[rank_among(w, present)][threadIdx.x]);
 }
 
 // Finds the result four bits at a time, from the top, by counting the window's keys that start with the bits
@@ -151,16 +148,12 @@ DEVICE void locate(const DirectFilterParams& p) {
   });
 }
 
-#define SORTING_KERNELS(most)                                                           \
-  template <class Key>                                                                  \
-  DEVICE void sort_##most(const DirectFilterParams& p) {                                \
-    for_each_output(p.windows, [&](u64 output) { sort_window<Key, most>(p, output); }); \
-  }                                                                                     \
-  KERNEL_FOR_EACH_KEY(filter_direct_##most, DirectFilterParams, sort_##most, DIRECT_THREADS)
+template <class Key>
+DEVICE void sort_windows(const DirectFilterParams& p) {
+  for_each_output(p.windows, [&](u64 output) { sort_window<Key, MOST_LISTED_TAPS>(p, output); });
+}
 
-SORTING_KERNELS(5)
-SORTING_KERNELS(9)
-SORTING_KERNELS(16)
+KERNEL_FOR_EACH_KEY(filter_direct_sort, DirectFilterParams, sort_windows, DIRECT_THREADS)
 KERNEL_FOR_EACH_KEY(filter_direct_search, DirectFilterParams, search, DIRECT_THREADS)
 KERNEL_FOR_EACH_KEY(filter_direct_locate, DirectFilterParams, locate, DIRECT_THREADS)
 

@@ -23,7 +23,20 @@ DEVICE void filter_group(const LineFilterParams& p, u64 group) {
   const u64 address = line.input + start * stride;
   const auto load = [&](int i) { return __ldg(global<const Bits>(address + i64{place_of(i)} * stride)); };
   Key keys[VALUES] = {};
-  if (start >= 0 && start + size + LINE_GROUP - 1 <= axis.extent.value) {
+  // Whole quads reach so far beyond the group.
+  constexpr int MARGIN = (SIZE / 2 + 3) / 4 * 4;
+  if (p.loads_quads && size == SIZE && first >= MARGIN && first + LINE_GROUP + MARGIN <= axis.extent.value) {
+    const Quad<Bits>* const quads = global<const Quad<Bits>>(line.input + (first - MARGIN) * sizeof(Bits));
+#pragma unroll
+    for (int i = 0; i < LINE_GROUP + 2 * MARGIN; i += 4) {
+      const Quad<Bits> quad = quads[i / 4];
+#pragma unroll
+      for (int k = 0; k < 4; k++) {
+        const int input = i + k - MARGIN + SIZE / 2;
+        if (input >= 0 && input < VALUES) keys[input] = quad.lane(k);
+      }
+    }
+  } else if (start >= 0 && start + size + LINE_GROUP - 1 <= axis.extent.value) {
 #pragma unroll
     for (int i = 0; i < VALUES; i++) {
       if (!is_filling(i)) keys[i] = load(i);

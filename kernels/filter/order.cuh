@@ -1,5 +1,4 @@
-// A block puts a tile's keys in order: all of them, if it can hold them, or else it looks for those of some
-// ranks.
+// A block puts keys in order.
 #pragma once
 
 #include "filter/windows.cuh"
@@ -16,6 +15,21 @@ DEVICE u32 sum_up_to_lane(u32 x) {
 #pragma unroll
   for (u32 distance = 1; distance < 32; distance *= 2) ptx::add_from_lane_before(x, distance);
   return x;
+}
+
+struct Sums {
+  u32 before, all;
+};
+
+// Of the threads before this one, and of the block. A barrier must come between two calls.
+DEVICE Sums sum_over_block(u32 x) {
+  __shared__ u32 warp_sums[32];
+  const u32 in_warp = sum_up_to_lane(x);
+  if (lane_id() == 31) warp_sums[warp_id()] = in_warp;
+  __syncthreads();
+  const u32 warps = sum_up_to_lane(lane_id() < blockDim.x / 32 ? warp_sums[lane_id()] : 0);
+  return {__shfl_sync(ALL_LANES, warps, warp_id()) - warp_sums[warp_id()] + in_warp - x,
+          __shfl_sync(ALL_LANES, warps, 31)};
 }
 
 // The lanes whose digit is this lane's. Eight votes are quicker than the instruction for it.
@@ -71,28 +85,33 @@ DEVICE void distribute(const u32 (&words)[SORTED_PER_THREAD], const u32 (&earlie
 
 // A radix sort of the first `count` keys, which stay where they are. The low half of order[i] becomes the
 // slot of the i-th least, with the other slots last. The high half carries two bytes of its key along.
-// `counts` has 16 bytes for each thread.
-template <class Key>
+// `counts` has 16 bytes for each thread. With STABLE, equal keys keep the order of their slots.
+template <bool STABLE = false, class Key>
 DEVICE void sort_slots(Key* keys, u32 count, u32 key_bytes, u32* order, uint4* counts) {
   for (u32 slot = count + threadIdx.x; slot < capacity(); slot += blockDim.x) keys[slot] = ~Key{0};
   counts[threadIdx.x] = uint4{};
   __syncthreads();
   u32 words[SORTED_PER_THREAD], earlier[SORTED_PER_THREAD] = {};
 
-  // The first pass need not be stable, so atomics do.
   u32* const own_pairs = reinterpret_cast<u32*>(counts + 32 * warp_id());
-  const auto exists = [&](int i) { return own_slot(i) < count; };
+  if constexpr (STABLE) {
 #pragma unroll
-  for (int i = 0; i < SORTED_PER_THREAD; i++) {
-    const u32 key = keys[own_slot(i)], shift = key % 2 * 16;
-    words[i] = key << 16 | own_slot(i);
-    if (exists(i)) earlier[i] = u16(atomicAdd(&own_pairs[u8(key) / 2], 1u << shift) >> shift);
+    for (int i = 0; i < SORTED_PER_THREAD; i++) order[own_slot(i)] = own_slot(i);
+  } else {
+    // The first pass need not be stable, so atomics do.
+    const auto exists = [&](int i) { return own_slot(i) < count; };
+#pragma unroll
+    for (int i = 0; i < SORTED_PER_THREAD; i++) {
+      const u32 key = keys[own_slot(i)], shift = key % 2 * 16;
+      words[i] = key << 16 | own_slot(i);
+      if (exists(i)) earlier[i] = u16(atomicAdd(&own_pairs[u8(key) / 2], 1u << shift) >> shift);
+    }
+    distribute(words, earlier, order, counts, [](u32 word) { return __byte_perm(word, 0, 0x4442); }, exists);
   }
-  distribute(words, earlier, order, counts, [](u32 word) { return __byte_perm(word, 0, 0x4442); }, exists);
 
   u16* const own_counts = reinterpret_cast<u16*>(own_pairs);
 #pragma unroll 1
-  for (u32 byte = 1; byte < key_bytes; byte++) {
+  for (u32 byte = !STABLE; byte < key_bytes; byte++) {
 #pragma unroll
     for (int i = 0; i < SORTED_PER_THREAD; i++) words[i] = order[own_slot(i)];
     if (byte % 2 == 0) {
@@ -114,61 +133,8 @@ DEVICE void sort_slots(Key* keys, u32 count, u32 key_bytes, u32* order, uint4* c
   }
 }
 
+// The bytes that a sort takes, of keys from 0 to `greatest`.
 template <class Key>
-struct RankedKey {
-  Key key;
-  // How many keys are less.
-  u32 below;
-};
-
-// The key of a rank among those that each_key(visit) shares out to the threads. It reads them once for each
-// byte.
-template <class Key, class EachKey>
-DEVICE RankedKey<Key> key_of_rank(u32 rank, u32 key_bytes, u32* bins, EachKey each_key) {
-  RankedKey<Key> found{0, 0};
-#pragma unroll 1
-  for (int shift = 8 * key_bytes - 8; shift >= 0; shift -= 8) {
-    for (u32 i = threadIdx.x; i < 256; i += blockDim.x) bins[i] = 0;
-    __syncthreads();
-    each_key([&](Key key, u32) {
-      const Key digit = (key ^ found.key) >> shift;
-      if (digit < 256) atomicAdd(&bins[digit], 1);
-    });
-    __syncthreads();
-    // Every warp finds the bin for itself: first the lane that has it among its eight.
-    u32 own = 0;
-    for (u32 i = 0; i < 8; i++) own += bins[8 * lane_id() + i];
-    const u32 before = found.below + sum_up_to_lane(own) - own;
-    const u32 lane = __popc(__ballot_sync(ALL_LANES, before <= rank)) - 1;
-    found.below = __shfl_sync(ALL_LANES, before, lane);
-    u32 digit = 8 * lane;
-    while (digit < 255 && found.below + bins[digit] <= rank) found.below += bins[digit++];
-    found.key |= Key{digit} << shift;
-    __syncthreads();
-  }
-  return found;
-}
-
-// Shares out the places from `first` to `end` to the threads, each of which calls visit(key, place). A thread
-// has several loads in flight.
-template <class Key, class AddressOf, class Visit>
-DEVICE void visit_keys(const Windows& w, u32 first, u32 end, AddressOf address_of, Visit visit) {
-  constexpr int BATCH = 4;
-#pragma unroll 1
-  for (u32 place = first + threadIdx.x; place < end; place += BATCH * blockDim.x) {
-    u64 addresses[BATCH];
-#pragma unroll
-    for (int i = 0; i < BATCH; i++) addresses[i] = address_of(lesser(place + i * blockDim.x, end - 1));
-    Key keys[BATCH];
-    Elements<Key>::with_bits(w, [&](auto bits) {
-      using Bits = decltype(bits);
-#pragma unroll
-      for (int i = 0; i < BATCH; i++) keys[i] = load_bits<Bits>(w, addresses[i]);
-      Keys<Bits>::convert_words(w.order, keys);
-    });
-#pragma unroll
-    for (int i = 0; i < BATCH; i++) {
-      if (place + i * blockDim.x < end) visit(keys[i] & Elements<Key>::last(w), place + i * blockDim.x);
-    }
-  }
+DEVICE u32 bytes_up_to(Key greatest) {
+  return ceil_div(bit_width(greatest | 1), 8);
 }

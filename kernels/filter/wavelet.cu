@@ -3,7 +3,8 @@
 // kept with their running counts. A window stays a range on every level, so an answer takes one step for each
 // bit.
 //
-// Of windows that are too long for that, the block holds the two ends and what trim.cuh keeps of the middle.
+// Of windows that are too long for that, the block holds what trim.cuh keeps of their middle, and those
+// values of their two ends that lie in its range. If they are too many, it takes half the stretch at a time.
 #include "filter/trim.cuh"
 
 // 32 bits of a level, and how many ones precede them.
@@ -22,16 +23,22 @@ struct WaveletTile {
 
   const WaveletFilterParams& p;
   const Windows& w;
-  const Stretch<Key> stretch;
+  Stretch<Key> stretch;
   Key* keys;
   u32* order;
   // The sort's counts, and then the ranks.
   uint4* scratch;
-  // One level for each bit of a rank, and a last one that marks the values which take no part.
+  // One level for each bit of a rank, and then the marks.
   CountedBits* levels;
+
+  // Of the values that leave the windows, and of those that enter. Without trimming, only the first is made,
+  // and is of all slots.
+  enum Mark { SKIPPED, BELOW, HELD };
+  static_assert(WAVELET_MARKS == 2 * (HELD + 1));
 
   static DEVICE u32 rank_bits() { return bit_width(capacity() - 1); }
   DEVICE CountedBits* level(u32 number) const { return levels + number * (capacity() / 32 + 1); }
+  DEVICE CountedBits* marks(u32 mark, u32 side) const { return level(rank_bits() + 2 * mark + side); }
 
   // Writes a level from each thread's bits, and calls moved(i, ones before it) for each.
   template <class BitOf, class Moved>
@@ -89,73 +96,130 @@ struct WaveletTile {
     return keys[u16(order[found])];
   }
 
-  // Fills the slots with the values, or with those at the two ends around the kept ranks.
-  DEVICE Trimmed load(u32 length) const {
-    const u32 edge = stretch.edge, count = p.trims ? 2 * edge : length + edge;
-    const auto address_of = [&](u32 i) {
-      return stretch.address_of(p.trims && i >= edge ? i - edge + w.count : i);
-    };
-    visit_keys<Key>(w, 0, count, address_of,
-                    [&](Key key, u32 i) { keys[p.trims && i >= edge ? i - edge + length : i] = key; });
-    if (!p.trims) return {0, 0};
-    return stretch.trim(order, [&](u32 i, Key key) { keys[edge + i] = key; });
+  // Fills the slots with the kept ranks, between the values of the ends that may be an answer. Returns how
+  // many there are, which may be too many.
+  DEVICE u32 load_trimmed(Trimmed& trimmed) const {
+    const Candidates<Key> candidates{stretch};
+    const Cut<Key> cut = candidates.cut(scratch);
+    const u32 edge = stretch.edge;
+    u32 slots = 0;
+#pragma unroll 1
+    for (u32 side = 0; side < 2; side++) {
+      const u32 count = own_slot(0) < edge ? lesser(ceil_div(edge - own_slot(0), 32), SORTED_PER_THREAD) : 0;
+      Key own[SORTED_PER_THREAD];
+      load_keys(w, own,
+                [&](int i) { return i < count ? stretch.address_of(side * w.count + own_slot(i)) : 0; });
+      const u32 skipped = mark_keys(own, count, [&](Key key) { return E::is_skipped(w, key); });
+      // What takes no part has the last key, and must stay above.
+      const Key floor = lesser<Key>(cut.low, E::last(w) - 1);
+      const u32 below = mark_keys(own, count, [&](Key key) { return cut.has_floor && key <= floor; });
+      const u32 held =
+          mark_keys(own, count, [&](Key key) { return !cut.has_ceiling || key < cut.high; }) & ~below;
+#pragma unroll 1
+      for (u32 mark = !w.skips_nan; mark <= HELD; mark++) {
+        const u32 bits = mark == SKIPPED ? skipped : (mark == BELOW ? below : held);
+        const auto is_marked = [&](int i) { return (bits >> i & 1) != 0; };
+        write_level(marks(mark, side), is_marked, [&](int i, u32 before) {
+          if (mark == HELD && is_marked(i) && slots + before < capacity()) keys[slots + before] = own[i];
+        });
+      }
+      slots += ones_before(marks(HELD, side), edge) + (side ? 0 : stretch.kept());
+    }
+    const u32 start = ones_before(marks(HELD, 0), edge);
+    if (slots <= capacity()) candidates.keep(cut, [&](u32 i, Key key) { keys[start + i] = key; });
+    trimmed = cut.trimmed;
+    return slots;
   }
 
-  DEVICE void run() const {
-    // The slots of a window.
-    const u32 edge = stretch.edge, length = p.trims ? edge + stretch.kept() : w.count;
-    const Trimmed trimmed = load(length);
-    sort_slots(keys, length + edge, w.element_bytes, order, scratch);
-    CountedBits* const skipped = level(rank_bits());
-    if (w.skips_nan) {
-      const auto is_counted = [&](u32 slot) { return !p.trims || slot < edge || slot >= length; };
-      write_level(
-          skipped, [&](int i) { return keys[own_slot(i)] == E::last(w) && is_counted(own_slot(i)); },
-          [](int, u32) {});
-    }
+  DEVICE u32 load_whole() const {
+    const u32 slots = w.count + stretch.edge;
+    const auto address_of = [&](u32 i) { return stretch.address_of(i); };
+    visit_keys<Key>(w, slots, address_of, [&](Key key, u32 i) { keys[i] = key; });
+    return slots;
+  }
+
+  // Returns whether the block could hold the stretch.
+  template <bool TRIMS>
+  DEVICE bool run() const {
+    Trimmed trimmed{0, 0};
+    const u32 edge = stretch.edge, slots = TRIMS ? load_trimmed(trimmed) : load_whole();
+    if (slots > capacity()) return false;
+    sort_slots(keys, slots, w.element_bytes, order, scratch);
+    if (!TRIMS && w.skips_nan)
+      write_level(marks(SKIPPED, 0), [&](int i) { return keys[own_slot(i)] == E::last(w); }, [](int, u32) {});
     build();
     for (u32 output = threadIdx.x; output <= edge; output += blockDim.x) {
-      const u32 end = output + length;
-      u32 present = w.count - trimmed.skipped - stretch.missing(output);
-      if (w.skips_nan) present -= ones_before(skipped, end) - ones_before(skipped, output);
-      const u32 rank = rank_among(w, present) - trimmed.below;
+      const auto marked = [&](Mark mark) {
+        const u32 left = ones_before(marks(mark, 0), output);
+        if (!TRIMS) return ones_before(marks(mark, 0), output + w.count) - left;
+        return ones_before(marks(mark, 0), edge) - left + ones_before(marks(mark, 1), output);
+      };
+      const u32 first = TRIMS ? ones_before(marks(HELD, 0), output) : output;
+      const u32 end = first + (TRIMS ? stretch.kept() + marked(HELD) : w.count);
+      const u32 present =
+          w.count - trimmed.skipped - stretch.missing(output) - (w.skips_nan ? marked(SKIPPED) : 0);
+      const u32 rank = rank_among(w, present) - trimmed.below - (TRIMS ? marked(BELOW) : 0);
       const u64 index = stretch.image.output + (stretch.first + output) * w.axes[0].output_stride.value;
-      const Key upper = select(output, end, rank);
+      const Key upper = select(first, end, rank);
       if (w.min_count) {
-        E::store_mean(w, index, present && present % 2 == 0 ? select(output, end, rank - 1) : upper, upper,
+        E::store_mean(w, index, present && present % 2 == 0 ? select(first, end, rank - 1) : upper, upper,
                       present);
       } else {
         E::store(w, index, upper);
       }
     }
+    return true;
   }
 };
 
-template <class Key>
+template <class Key, bool TRIMS>
 DEVICE void filter_stretches(const WaveletFilterParams& p) {
   Key* const keys = reinterpret_cast<Key*>(dynamic_shared);
   u32* const order = reinterpret_cast<u32*>(keys + capacity());
   uint4* const scratch = reinterpret_cast<uint4*>(order + capacity());
   CountedBits* const levels = reinterpret_cast<CountedBits*>(scratch + blockDim.x);
   for (u64 number = blockIdx.x; number < p.own.count; number += gridDim.x) {
-    WaveletTile<Key>{p, p.windows, {p, number}, keys, order, scratch, levels}.run();
-    __syncthreads();
+    WaveletTile<Key> tile{p, p.windows, {p, number}, keys, order, scratch, levels};
+    Stretch<Key>& stretch = tile.stretch;
+    u32 left = stretch.edge + 1;
+    do {
+      if (tile.template run<TRIMS>()) {
+        stretch.first += stretch.edge + 1;
+        left -= stretch.edge + 1;
+        stretch.edge = lesser(stretch.edge, left - 1);
+      } else {
+        stretch.edge /= 2;
+      }
+      __syncthreads();
+    } while (TRIMS && left);
   }
+}
+
+template <class Key>
+DEVICE void whole_windows(const WaveletFilterParams& p) {
+  filter_stretches<Key, false>(p);
+}
+
+template <class Key>
+DEVICE void trimmed_windows(const WaveletFilterParams& p) {
+  filter_stretches<Key, true>(p);
 }
 
 // Keeps the ranks of long stretches in the workspace, as values.
 template <class Key>
 DEVICE void trim_stretches(const WaveletFilterParams& p) {
-  __shared__ u32 bins[256];
+  __shared__ uint4 bins[MOST_WAVELET_THREADS];
   for (u64 number = blockIdx.x; number < p.own.count; number += gridDim.x) {
     const Stretch<Key> stretch{p, number};
     const u64 ranks = stretch.ranks_of(p.own, number - stretch.line * p.own.along.value);
-    const Trimmed trimmed =
-        stretch.trim(bins, [&](u32 i, Key key) { Elements<Key>::store(p.windows, ranks, i, key); });
-    if (threadIdx.x == 0) global<Trimmed>(p.own.trimmed)[number] = trimmed;
+    const Candidates<Key> candidates{stretch};
+    const Cut<Key> cut = candidates.cut(bins);
+    candidates.keep(cut, [&](u32 i, Key key) { Elements<Key>::store(p.windows, ranks, i, key); });
+    if (threadIdx.x == 0) global<Trimmed>(p.own.trimmed)[number] = cut.trimmed;
     __syncthreads();
   }
 }
 
-KERNEL_FOR_EACH_KEY(filter_wavelet_answer, WaveletFilterParams, filter_stretches, MOST_WAVELET_THREADS)
+KERNEL_FOR_EACH_KEY(filter_wavelet_whole, WaveletFilterParams, whole_windows, MOST_WAVELET_THREADS)
+KERNEL_FOR_EACH_KEY(filter_wavelet_trimmed, WaveletFilterParams, trimmed_windows, MOST_WAVELET_THREADS)
 KERNEL_FOR_EACH_KEY(filter_wavelet_trim, WaveletFilterParams, trim_stretches, MOST_WAVELET_THREADS)

@@ -165,10 +165,13 @@ modules! {
         "15_8" "15_16" "15_32" "15_64" "31_8" "31_16" "31_32" "31_64"
     ];
     FILTER_DIRECT = "filter_direct" [
-        "5_32" "5_64" "9_32" "9_64" "16_32" "16_64" "search_32" "search_64" "locate_32" "locate_64" "upload"
+        "sort_32" "sort_64" "search_32" "search_64" "locate_32" "locate_64" "upload"
     ];
-    FILTER_COUNT = "filter_count" ["whole_32" "whole_64" "batches_32" "batches_64"];
-    FILTER_WAVELET = "filter_wavelet" ["answer_32" "answer_64" "trim_32" "trim_64"];
+    FILTER_SMALL = "filter_small" ["5_32" "5_64" "9_32" "9_64" "16_32" "16_64" "27_32"];
+    FILTER_COUNT = "filter_count" ["32" "64"];
+    FILTER_BATCHES = "filter_batches" ["32" "64"];
+    FILTER_LOCATE = "filter_locate" ["32" "64"];
+    FILTER_WAVELET = "filter_wavelet" ["whole_32" "whole_64" "trimmed_32" "trimmed_64" "trim_32" "trim_64"];
 }
 
 #[derive(Clone, Copy)]

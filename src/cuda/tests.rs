@@ -5,7 +5,7 @@ use super::params::batchnorm::*;
 use super::params::common::{
     Input, MOST_CLUSTER_BLOCKS, SPREAD_BINS, SPREAD_ROUND_BYTES, SPREAD_SLOT_BYTES, Sharing, SurvivorTable,
 };
-use super::params::filter::{self, CountFilterParams, WaveletFilterParams};
+use super::params::filter::{self, TileFilterParams, WaveletFilterParams};
 use super::params::segment::{CLASS_TEAM, SegmentCounters, SegmentParams};
 use super::params::select::*;
 use super::params::sort::SORT_DIGITS;
@@ -383,17 +383,21 @@ fn filter_pieces(launch: &Launch) -> Vec<Piece> {
     if name(launch).starts_with("filter_wavelet") {
         let p: WaveletFilterParams = read(&launch.parameters);
         assert!(p.outer.outputs.value.is_multiple_of(p.own.outputs.value), "the stretches nest");
-        let ranks = |count| (p.windows.outputs + count) * u64::from(p.windows.element_bytes);
+        let lines = p.windows.outputs / p.windows.axes[0].extent.value;
+        let ranks = |line_ranks| lines * line_ranks * u64::from(p.windows.element_bytes);
         return [p.own, p.outer]
-            .map(|all| [(all.ranks, ranks(all.count)), (all.trimmed, 8 * all.count)])
+            .map(|all| [(all.ranks, ranks(all.line_ranks)), (all.trimmed, 8 * all.count)])
             .concat();
     }
     if name(launch).ends_with("upload") {
         let p: filter::UploadParams = read(&launch.parameters);
         return vec![(p.to, 4 * p.count)];
     }
-    if name(launch).starts_with("filter_count") {
-        let p: CountFilterParams = read(&launch.parameters);
+    if ["filter_count", "filter_batches", "filter_locate"]
+        .iter()
+        .any(|module| name(launch).starts_with(module))
+    {
+        let p: TileFilterParams = read(&launch.parameters);
         return vec![(p.footprint, 4 * (u64::from(p.last_bit) / 32 + 2))];
     }
     Vec::new()

@@ -19,10 +19,14 @@ WINDOWS = [
     RankFilter((70, 131), (5, 5), origins=(-2, 1)),
     RankFilter((7, 19, 132), (3, 3, 3)),
     RankFilter((3, 204), (1, 7)),
+    RankFilter((2, 3, 9, 40), (1, 1, 5, 5), rank=0.3, footprint=0.9),
+    RankFilter((3, 4, 3, 5), (2, 2, 2, 2), indices=True),
     RankFilter((45, 33), (26, 1), rank=0.45),
     RankFilter((19, 23), (4, 3), rank=0.2, indices=True),
     RankFilter((70, 61), (13, 10), rank=0.8),
     RankFilter((90, 100), (23, 21)),
+    RankFilter((30, 300), (14, 11), rank=0, indices=True),
+    RankFilter((9, 12, 40), (3, 6, 5), rank=1),
     RankFilter((50, 70), (9, 11), footprint=0.7, indices=True),
     RankFilter((13, 14, 15), (5, 4, 5)),
     RankFilter((2, 700), (1, 90), origins=(0, 30)),
@@ -30,9 +34,13 @@ WINDOWS = [
 ]
 # A block cannot hold one of these.
 HUGE_WINDOWS = [
-    RankFilter((40, 36), (101, 101)),
-    RankFilter((20, 33), (75, 90), rank=0.9, footprint=0.8),
-    RankFilter((6000,), (9001,), rank=0.3),
+    RankFilter((40, 36), (101, 101), indices=True),
+    RankFilter((30, 70), (190, 230), rank=0.7, border="mirror"),
+    RankFilter((6, 9, 8), (21, 20, 25), border="constant", indices=True),
+    RankFilter((20, 33), (75, 90), rank=0.9, footprint=0.8, indices=True),
+    RankFilter((6000,), (9001,), rank=0.3, indices=True),
+    RankFilter((6000,), (31_000,), rank=0, border="wrap"),
+    RankFilter((6000,), (9001,), rank=1, border="nearest"),
     MovingMedian((12_000,), 8500),
     RankFilter((2, 22_000), (1, 62_000), rank=0.6, border="constant"),
 ]
@@ -63,6 +71,15 @@ def test_windows_larger_than_the_array(backend: Any, border: str) -> None:
         ((3, 2), (14, 25)),
     ]:
         RankFilter(shape, sizes, border=border, indices=True).run(backend)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_a_lone_nan_of_either_sign(backend: Any, dtype: str) -> None:
+    """The CPU's 3 x 3 takes floats for numbers until it meets one."""
+    for column, nan in [(0, -np.nan), (33, np.nan), (69, -np.nan)]:
+        values = np.random.default_rng(0).standard_normal((10, 70))
+        values[5, column], values[:2] = nan, -0.0
+        RankFilter((10, 70), (3, 3), dtype=dtype, values=values.ravel()).run(backend)
 
 
 @pytest.mark.parametrize("case", HUGE_WINDOWS)

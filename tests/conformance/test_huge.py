@@ -33,8 +33,8 @@ class Huge:
         return self.filled(size, POISON)
 
     def call(self, operation, dtype, shape, pointers, flags=0, **fields):
-        family = operation.partition("_")[0]
-        kind = getattr(_abi, f"{family.capitalize()}Desc")
+        family = "batchnorm" if operation.startswith("batchnorm") else operation
+        kind = getattr(_abi, f"{family.title().replace('_', '')}Desc")
         desc = kind(
             ctypes.sizeof(kind), flags | self.backend.flags, self.backend.memory, code(dtype), **fields
         )
@@ -120,6 +120,23 @@ def check_rows_of(huge, n):
     assert huge.read(values + rows - 3, 4, np.uint8) == [0, 0, 63, POISON]
     huge.call("median", "u8", [rows, n], [matrix, values, None], axes=2)
     assert huge.read(values + rows - 3, 4, np.uint8) == [0, 0, 31, POISON]
+
+
+def test_rank_filters(huge):
+    """Zeros, and past element 2^32 lines of 7, which some windows have for their median."""
+    width, lines = 2**16, 2**16 + 300
+    size, edge = lines * width, (lines - 150) * width
+    image, output = huge.filled(size, 0), huge.output(size + 1)
+    huge.backend.fill(image + edge, 7, size - edge)
+    # One for each way to filter. A processor would take minutes for the others.
+    windows = [(3, 3), (7, 1), (3, 4), (13, 13), (71, 71), (101,), (100_001,)]
+    for sizes in windows if huge.backend.memory == _abi.MEMORY_CUDA else windows[:1]:
+        huge.backend.fill(output, POISON, size)
+        shape, rank = [lines, width] if len(sizes) == 2 else [size], int(np.prod(sizes)) // 2
+        huge.call("rank_filter", "u8", shape, [image, output, None], sizes=int64s(sizes), rank=rank)
+        assert huge.read(output + edge - 2, 4, np.uint8) == [0, 0, 7, 7], sizes
+        assert huge.read(output + 2**32 - 1, 2, np.uint8) == [0, 0], sizes
+        assert huge.read(output + size - 1, 2, np.uint8) == [7, POISON], sizes
 
 
 @pytest.mark.parametrize("sample", [(32, 100, 100, 100), (1_000_000, 32)], ids=["planes", "rows"])

@@ -84,8 +84,8 @@ pub struct LineFilterParams {
     /// In a line, and in all.
     pub line_groups: Divisor,
     pub groups: u64,
+    pub loads_quads: u32,
     pub stores_quads: u32,
-    pub unused: u32,
 }
 
 pub const MOST_LISTED_TAPS: u32 = 16;
@@ -106,24 +106,44 @@ pub struct DirectFilterParams {
 /// The values that each thread has in a block's sort.
 pub const SORTED_PER_THREAD: u32 = 8;
 pub const MOST_COUNT_THREADS: u32 = 512;
+pub const MOST_BATCH_THREADS: u32 = 1024;
 pub const MOST_WAVELET_THREADS: u32 = 1024;
-/// A block makes the sets of this many times 128 values at once.
+/// A block makes the sets of so many quads of 128 values at once, or with batches of one for so many threads.
 pub const SET_QUADS: u32 = 8;
+pub const THREADS_PER_QUAD: u32 = 64;
+/// The keys that a thread loads at once. Their number is odd, so that neighbouring threads put them in different banks.
+pub const RUN_BYTES: u32 = 60;
+pub const LOCATED_AT_ONCE: u32 = 7;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct CountFilterParams {
+pub struct TileFilterParams {
     pub windows: Windows,
     pub grid: TileGrid,
     /// A tile's extents: of its outputs, and of the values that their windows cover.
     pub outputs: [SmallDivisor; 3],
     pub values: [SmallDivisor; 3],
+    /// The same of the strands of values that threads read, which follow axis 0 or 1 and have so many values.
+    pub strands: [SmallDivisor; 3],
+    pub strand_axis: u32,
+    pub strand_values: u32,
+    pub indices: u64,
     /// 0, or bits, of which bit `last_bit - d` says whether a window has the value `d` places after its corner.
     /// The first 32 are clear, and so are 64 more at the end.
     pub footprint: u64,
     pub last_bit: u32,
     /// From one quad's sets to the next quad's.
     pub set_pitch: u32,
+}
+
+pub const SMALL_THREADS: u32 = 256;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct SmallFilterParams {
+    pub tile: TileFilterParams,
+    /// The places of a window's values, from its corner.
+    pub taps: [u32; 32],
 }
 
 /// What was left out of the middle that a stretch's windows share.
@@ -145,10 +165,17 @@ pub struct Stretches {
     /// In a line, and in all.
     pub along: Divisor,
     pub count: u64,
-    /// 0, or for each stretch its kept ranks, which are one more than its outputs, and its `Trimmed`.
+    /// 0, or for each stretch its kept ranks, and its `Trimmed`.
     pub ranks: u64,
     pub trimmed: u64,
+    /// The kept ranks of a line's stretches.
+    pub line_ranks: u64,
 }
+
+/// A stretch keeps one more rank than it has outputs, and a spare one for so many of them.
+pub const OUTPUTS_PER_SPARE_RANK: u32 = 20;
+/// The levels that a block has, beside one for each bit of a rank.
+pub const WAVELET_MARKS: u32 = 6;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -157,9 +184,8 @@ pub struct WaveletFilterParams {
     pub own: Stretches,
     /// The longer ones that the previous launch has trimmed, if there is one.
     pub outer: Stretches,
-    /// Whether a block keeps only the middle ranks of what all its windows share.
-    pub trims: u32,
-    pub unused: u32,
+    /// An axis of neighbouring elements without an end, along which their ranks are read.
+    pub dense: WindowAxis,
 }
 
 pub const UPLOAD_WORDS: u32 = 1000;

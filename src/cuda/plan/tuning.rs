@@ -18,6 +18,8 @@ pub struct FilterTuning {
     pub network_max_spread: u64,
     /// A block of the wavelet strategy holds at least this many windows' lengths, if it can.
     pub wavelet_windows: u64,
+    /// For its index, an output reads a window of up to so many values again. Larger ones share a sort.
+    pub most_reread_values: u64,
     pub count: CountCosts,
 }
 
@@ -32,6 +34,11 @@ pub struct CountCosts {
     pub footprint_bit: f64,
     /// For each output of a box.
     pub answer: f64,
+    /// With batches: to read a value once more, and to tally a value or an output.
+    pub reread: f64,
+    pub tally: f64,
+    /// How much longer all that takes with batches, of which an SM runs fewer warps.
+    pub batches: f64,
 }
 
 pub struct BatchNormTuning {
@@ -250,13 +257,17 @@ pub static TUNING: Tuning = Tuning {
         whole_max_row: 16_384,
     },
     filter: FilterTuning {
-        network_max_spread: 16,
+        network_max_spread: 6,
         wavelet_windows: 4,
+        most_reread_values: 16,
         count: CountCosts {
             read: 50.0,
             sort_byte: 100.0,
             sets: 120.0,
             answer: 200.0,
+            reread: 30.0,
+            tally: 60.0,
+            batches: 2.1,
             box_bit: 0.22,
             footprint_bit: 0.6,
         },

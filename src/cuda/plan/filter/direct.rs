@@ -12,7 +12,7 @@ pub const SORT: Strategy<Filter> = Strategy {
     name: "registers",
     preferred: |_, _| true,
     plan: |filter, _, plan| {
-        if filter.count > MOST_LISTED_TAPS.into() {
+        if filter.count > MOST_LISTED_TAPS.into() || filter.min_count.is_some() {
             return None;
         }
         plan.add(|| {
@@ -24,12 +24,7 @@ pub const SORT: Strategy<Filter> = Strategy {
             for (i, (number, offset)) in filter.taps(&numbers).zip(filter.taps(&strides)).enumerate() {
                 (p.taps[i], p.offsets[i]) = (number as u32, offset.wrapping_sub(own));
             }
-            let variant = match filter.count {
-                ..=5 => "5_",
-                6..=9 => "9_",
-                _ => "16_",
-            };
-            [launch(filter, variant, &p)]
+            [launch(filter, "sort_", &p)]
         });
         locate(filter, plan);
         Some(())
@@ -75,7 +70,7 @@ fn locate_with(filter: &Filter, footprint: u64, plan: &mut Plan) {
     }
 }
 
-/// Ends every plan: it finds the indices of the results, if they are wanted.
+/// Finds the indices of the results by reading each window again.
 pub fn locate(filter: &Filter, plan: &mut Plan) {
     if filter.indices != 0 {
         locate_with(filter, upload_footprint(filter, plan), plan);

@@ -3,17 +3,26 @@
 mod count;
 mod direct;
 mod networks;
+mod small;
+mod tile;
 mod wavelet;
 
-use super::strategy::{self, Plan, Strategy};
+use super::strategy::{self, Context, Plan, Strategy};
 use super::{Launch, rows};
 use crate::cuda::kernels;
 use crate::cuda::params::filter::*;
 use crate::problem::{Border, DType, Filter, FilterAxis};
 use bytemuck::Zeroable;
 
-pub const STRATEGIES: &[Strategy<Filter>] =
-    &[networks::NETWORK, networks::LINES, direct::SORT, wavelet::WAVELET, count::COUNT, direct::SEARCH];
+pub const STRATEGIES: &[Strategy<Filter>] = &[
+    networks::NETWORK,
+    networks::LINES,
+    small::SMALL,
+    direct::SORT,
+    wavelet::WAVELET,
+    count::COUNT,
+    direct::SEARCH,
+];
 
 pub fn workspace_size(filter: &Filter, forced: Option<&str>) -> u64 {
     if filter.footprint.is_none() && wavelet::long_stretches(filter).next().is_none() {
@@ -21,6 +30,14 @@ pub fn workspace_size(filter: &Filter, forced: Option<&str>) -> u64 {
     }
     // A query does not know whether indices are wanted, which need the footprint again.
     strategy::workspace_size(STRATEGIES, &Filter { indices: 1, ..filter.clone() }, forced, |_| false)
+}
+
+/// Ends a plan: it finds the indices of the results, if they are wanted.
+fn locate(filter: &Filter, cx: &Context, plan: &mut Plan) {
+    let is_large = filter.indices != 0 && filter.count > cx.tuning.filter.most_reread_values;
+    if !is_large || count::locate(filter, cx, plan).is_none() {
+        direct::locate(filter, plan);
+    }
 }
 
 /// The kernels' name for the width of a key that serves any narrower element too.
@@ -44,10 +61,6 @@ fn tiles_along(filter: &Filter, outputs: [u64; 3]) -> [u64; 3] {
 
 fn tile_count(filter: &Filter, outputs: [u64; 3]) -> u64 {
     filter.images() * tiles_along(filter, outputs).iter().product::<u64>()
-}
-
-fn tile_grid(filter: &Filter, outputs: [u64; 3]) -> TileGrid {
-    TileGrid { count: tile_count(filter, outputs), along: tiles_along(filter, outputs).map(Into::into) }
 }
 
 fn window_axes(axes: &[FilterAxis], element_bytes: u64) -> [WindowAxis; 8] {

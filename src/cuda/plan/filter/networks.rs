@@ -1,6 +1,6 @@
 //! Medians of small boxes, by the networks that src/network/sources.rs lists.
 
-use super::{direct, three_axes, tile_count, tiles_along, windows};
+use super::{locate, three_axes, tile_count, tiles_along, windows};
 use crate::cuda::kernels;
 use crate::cuda::params::filter::*;
 use crate::cuda::plan::strategy::Strategy;
@@ -69,7 +69,7 @@ pub const NETWORK: Strategy<Filter> = Strategy {
         Tiled::new(filter)
             .is_some_and(|tiled| room(tiled) <= cx.tuning.filter.network_max_spread * filter.elements())
     },
-    plan: |filter, _, plan| {
+    plan: |filter, cx, plan| {
         let Tiled { variant, outputs } = Tiled::new(filter)?;
         plan.add(|| {
             let p = NetworkFilterParams {
@@ -85,7 +85,7 @@ pub const NETWORK: Strategy<Filter> = Strategy {
                 &p,
             )]
         });
-        direct::locate(filter, plan);
+        locate(filter, cx, plan);
         Some(())
     },
 };
@@ -96,7 +96,7 @@ const LINE_SIZES: [(u64, &str); 5] = [(3, "3_"), (5, "5_"), (7, "7_"), (15, "15_
 pub const LINES: Strategy<Filter> = Strategy {
     name: "lines",
     preferred: |_, _| true,
-    plan: |filter, _, plan| {
+    plan: |filter, cx, plan| {
         let [axis] = filter.axes[..] else { return None };
         // A filled-up window must have the rank in its middle.
         let farther_side = filter.rank.max(filter.count - 1 - filter.rank);
@@ -115,8 +115,8 @@ pub const LINES: Strategy<Filter> = Strategy {
                 windows: windows(filter),
                 line_groups: line_groups.into(),
                 groups,
+                loads_quads: loads_quads(filter).into(),
                 stores_quads: stores_quads(filter).into(),
-                unused: 0,
             };
             [Launch::new(
                 kernels::FILTER_LINES.variant(&[variant, rows::width(filter.dtype)]),
@@ -125,7 +125,7 @@ pub const LINES: Strategy<Filter> = Strategy {
                 &p,
             )]
         });
-        direct::locate(filter, plan);
+        locate(filter, cx, plan);
         Some(())
     },
 };
