@@ -15,12 +15,14 @@ import numpy as np
 
 Cell = dict[str, Any]
 Calls = dict[str, Callable[[], Any]]
-SIDES = (3, 5, 7, 9, 11, 15, 21, 31, 51, 101)
+SIDES = (3, 5, 7, 9, 11, 15, 21, 31, 51, 101, 301, 1001)
 LENGTHS = (3, 7, 15, 31, 101, 1001, 10_001, 100_001, 1_000_001)
 # CuPy takes seconds for a larger window.
 MOST_CUPY_VALUES = 500
 # SciPy's time for each output does not depend on the image, so it gets only as many rows as make about this many values.
 SCIPY_VALUES = 20_000_000
+# Even those few rows take it minutes for a larger square.
+MOST_CPU_SIDE = 51
 
 
 def picture(shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -95,7 +97,7 @@ def on_cpu() -> Iterator[Cell]:
     try:
         for dtype in ("float32", "uint16", "uint8"):
             x = picture((2048, 2048), dtype)
-            for side in SIDES[:-1]:
+            for side in (side for side in SIDES if side <= MOST_CPU_SIDE):
                 rows = max(SCIPY_VALUES // (side**2 * x.shape[1]), side // 2 + 1)
                 peers: Calls = {
                     "SciPy": functools.partial(ndimage.median_filter, x[:rows], side, mode="nearest")

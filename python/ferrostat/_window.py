@@ -133,7 +133,7 @@ def integer_bytes(cval: float, size: int, is_bool: bool) -> bytes:
     return (bool(int(cval)) if is_bool else int(cval) % 256**size).to_bytes(size, sys.byteorder)
 
 
-def fields(window: Window, rank: int, footprint: bytes | None, fill: bytes | None) -> dict[str, Any]:
+def fields(window: Window, rank: int, footprint: bytes | None) -> dict[str, Any]:
     """Those of a descriptor, which keeps their memory alive."""
     ndim = len(window.sizes)
     return {
@@ -142,5 +142,4 @@ def fields(window: Window, rank: int, footprint: bytes | None, fill: bytes | Non
         "origins": (ctypes.c_int64 * ndim)(*window.origins),
         "borders": (ctypes.c_int32 * ndim)(*window.borders),
         "footprint": footprint,
-        "fill": fill,
     }

@@ -71,6 +71,11 @@ def test_outputs(layer: Any) -> None:
         assert_array_equal(layer.get(output), expected)
 
 
+def test_a_fraction_is_dropped_on_the_way_to_an_integer_or_a_bool(layer: Any) -> None:
+    for output in (np.uint8, np.bool_):
+        compare(layer, "median_filter", picture((9, 9)) / 50, 3, output=output)
+
+
 def test_views_and_a_footprint_beside_them(layer: Any) -> None:
     a = picture((20, 30))
     result = layer.module.median_filter(layer.put(a).T[::-2], footprint=layer.put(CROSS))

@@ -89,13 +89,16 @@ def test_transforms(device: str) -> None:
     )
 
 
-@pytest.mark.parametrize(("name", "options"), CALLS)
-def test_compiled(device: str, name: str, options: dict[str, Any]) -> None:
+@pytest.mark.parametrize(
+    ("name", "options", "backend"),
+    [*((*call, "aot_eager") for call in CALLS), pytest.param(*CALLS[1], "inductor", marks=pytest.mark.slow)],
+)
+def test_compiled(device: str, name: str, options: dict[str, Any], backend: str) -> None:
     def function(x: Tensor) -> Tensor:
         return getattr(ft, name)(x * 2, **options)
 
     torch.compiler.reset()
-    compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=True)
     for shape in [(3, 8, 9), (4, 11, 6)]:
         x, weights = torch.randn(shape, device=device, requires_grad=True), torch.randn(shape, device=device)
         got, want = ((y, *torch.autograd.grad(y, x, weights)) for y in (compiled(x), function(x)))

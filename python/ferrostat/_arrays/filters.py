@@ -1,5 +1,6 @@
 """Rank filters and the moving median."""
 
+import functools
 import operator
 from typing import Any, SupportsIndex
 
@@ -16,6 +17,20 @@ def _element(cval: Any, dtype: np.dtype[Any]) -> bytes:
         return _window.integer_bytes(cval, dtype.itemsize, dtype.kind == "b")
     with np.errstate(over="ignore"):
         return np.array(float(cval), dtype).tobytes()
+
+
+@functools.lru_cache(256)
+def _square(ndim: int, size: int, mode: str, origin: int, rank: int | None) -> tuple[bool, dict[str, Any]]:
+    """Reading the usual arguments takes a good part of the time of a small picture's 3 x 3."""
+    return _fields(_window.read(ndim, size, None, mode, origin, None), None, rank, None)
+
+
+def _fields(
+    window: _window.Window, members: bytes | None, rank: int | None, percentile: float | None
+) -> tuple[bool, dict[str, Any]]:
+    """Whether the constant is needed, and a descriptor's other fields."""
+    rank = _window.rank_in(window, members, rank, percentile)
+    return _abi.BORDER_CONSTANT in window.borders, _window.fields(window, rank, members)
 
 
 class FilterOperations(ArrayLibrary):
@@ -127,23 +142,26 @@ class FilterOperations(ArrayLibrary):
     ) -> Array:
         a = self.readable("input", input)
         check_bools(skip_nan=skip_nan)
-        marks = None if footprint is None else self._footprint(footprint)
-        window = _window.read(a.ndim, size, None if marks is None else marks.shape, mode, origin, axes)
-        members = None if marks is None else marks.tobytes()
-        rank = _window.rank_in(window, members, rank, percentile)
-        fill = _element(cval, a.dtype) if _abi.BORDER_CONSTANT in window.borders else None
+        is_usual = footprint is None and axes is None and percentile is None
+        if is_usual and type(size) is int and type(mode) is str and type(origin) is int:
+            has_constant, fields = _square(a.ndim, size, mode, origin, rank)
+        else:
+            marks = None if footprint is None else self._footprint(footprint)
+            window = _window.read(a.ndim, size, None if marks is None else marks.shape, mode, origin, axes)
+            members = None if marks is None else marks.tobytes()
+            has_constant, fields = _fields(window, members, rank, percentile)
+        fill = _element(cval, a.dtype) if has_constant else None
         with self.working_on(a):
             result = self._output(output, a)
-            is_direct = result.dtype == a.dtype and result.flags.c_contiguous and self.is_addressable(result)
+            is_direct = result.dtype == a.dtype and result.flags.c_contiguous
             if is_direct and output is not None:
-                is_direct = not self.xp.may_share_memory(a, result)
+                is_direct = self.is_addressable(result) and not self.xp.may_share_memory(a, result)
             dense = result if is_direct else self.xp.empty(a.shape, a.dtype)
-            fields = _window.fields(window, rank, members, fill)
-            desc = self.describe(_abi.RankFilterDesc, a, _abi.SKIP_NAN * bool(skip_nan), **fields)
+            desc = self.describe(_abi.RankFilterDesc, a, _abi.SKIP_NAN * bool(skip_nan), fill=fill, **fields)
             self.call("rank_filter", desc, a, dense, None)
             if not is_direct:
-                # What is out of a narrow integer's range wraps, as in SciPy.
-                wraps = result.dtype.kind in "iu" and result.itemsize < 8 and is_float(dense.dtype)
+                # What is out of a narrow integer's range wraps, and a bool drops a fraction, as in SciPy.
+                wraps = result.dtype.kind in "biu" and result.itemsize < 8 and is_float(dense.dtype)
                 result[...] = dense.astype(np.int64) if wraps else dense
         return result
 

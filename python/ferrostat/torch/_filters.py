@@ -39,10 +39,10 @@ def _rank_filter(
         fill = _calls.host_bytes(torch.tensor(cval, dtype=torch.float64, device="cpu").to(input.dtype))
     else:
         fill = _window.integer_bytes(cval, input.itemsize, input.dtype == torch.bool)
-    fields = _window.fields(window, _window.rank_in(window, members, rank, percentile), members, fill)
+    fields = _window.fields(window, _window.rank_in(window, members, rank, percentile), members)
     values, indices = _empty_results(input, with_indices)
     layout, flags = _calls.layout(input), _abi.SKIP_NAN * skip_nan
-    described = _calls.describe("rank_filter", _abi.RankFilterDesc, layout, flags, **fields)
+    described = _calls.describe("rank_filter", _abi.RankFilterDesc, layout, flags, fill=fill, **fields)
     _calls.call(described, input, _calls.address(values), _calls.address(indices))
     return values, indices
 
