@@ -37,9 +37,9 @@ DEVICE void select_rows(const NetworkParams& p) {
 #pragma unroll
       for (int i = 0; i < N; i++) nans += sorted[i] == K::LAST;
     }
-    sort(sorted, [](Key& a, Key& b, int) {
+    sort<false, MEDIAN>(sorted, [](Key& a, Key& b, bool by_sum) {
       const Key least = min(a, b);
-      b = max(a, b);
+      b = K::WIDTH < 64 && by_sum ? greater_by_sum(a, b, least) : max(a, b);
       a = least;
     });
 #pragma unroll 1
