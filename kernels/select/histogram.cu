@@ -7,6 +7,7 @@
 template <class Bits, bool SEVERAL>
 DEVICE void select_rows(const SelectParams& p) {
   using K = Keys<Bits>;
+  using Key = typename K::Key;
   const u32 targets = SEVERAL ? p.targets.count : 1, step = SEVERAL ? p.copies.value : 1;
 
   for_each_row<Bits>(p.input, p.grouping, p.copies, [&](const RankScratch& group, u64 row, uint4* memory) {
@@ -18,18 +19,28 @@ DEVICE void select_rows(const SelectParams& p) {
     const auto mine = keys.convert(group, p.input.order);
     group.reset();
     const auto range = group.enclose(mine.low, mine.high);
-    const u32 nans = K::is_float(p.input.order) && range.high == K::LAST ? keys.count_last(group) : 0;
-    const CandidateRange<typename K::Key> all{range.low, range.high};
-    count_keys(group, keys, all, group.bin_count());
+    // NaNs stay outside the histogram, as the padding does.
+    const bool has_nans = K::is_float(p.input.order) && range.high == K::LAST;
+    const Key high = range.high - has_nans;
+    const CandidateRange<Key> all{lesser(range.low, high), high};
+    const u32 padding = keys.packet_count() * K::LANES - keys.count;
+    if (has_nans || padding) {
+      count_keys(group, keys, all, group.bin_count());
+    } else {
+      const u32 shift = all.shift(group.bin_count());
+      keys.for_each(group, [&](Key key, u32) { atomicAdd(group.bins + u32(key - all.low >> shift), 1); });
+    }
     const auto sums = group.take_sums();
+    const u32 nans = has_nans ? group.header().outside - padding : 0;
 
     // Each lane works out one target's position, and later its result.
     bool searched = false;
     for (u32 first = SEVERAL ? blockIdx.x % p.copies : 0; first < targets; first += 32 * step) {
       const u32 t = first + lane_id() * step;
       const Position position = position_of(p.targets, lesser(t, targets - 1), keys.count, nans);
-      const u32 wanted = position.is_nan ? ~0u : u32(position.rank) << 1 | (position.weight != 0);
-      Answer<Bits> answer{K::LAST, K::LAST};
+      const bool is_nan = position.is_nan || position.rank >= keys.count - nans;
+      const u32 wanted = is_nan ? ~0u : u32(position.rank) << 1 | (position.weight != 0);
+      Answer<Bits> answer{K::LAST, K::LAST, Found<Key>::UNKNOWN};
       for (u32 lane = 0; lane < 32 && first + lane * step < targets; lane++) {
         const u32 its = SEVERAL ? __shfl_sync(ALL_LANES, wanted, lane) : wanted;
         if (its == ~0u) continue;
@@ -41,10 +52,10 @@ DEVICE void select_rows(const SelectParams& p) {
         const auto candidates = all.narrowed(group.bin_count(), group.find_bin(sums, its >> 1), all.high);
         const auto found = find_rank(group, keys, its >> 1, candidates);
         const auto upper = its & 1 ? find_next(group, keys, found) : found.key;
-        if (!SEVERAL || lane_id() == lane) answer = {found.key, upper};
+        if (!SEVERAL || lane_id() == lane) answer = {found.key, upper, found.position};
       }
       // An index comes with one target, which is NaN only if the row holds one.
-      if (!SEVERAL && p.targets.indices) {
+      if (!SEVERAL && p.targets.indices && answer.index == Found<Key>::UNKNOWN) {
         if (!searched) group.sync();
         answer.index = keys.first_of(group, answer.lower);
       }

@@ -5,19 +5,25 @@
 #include "common/row.cuh"
 #include "select/rank.cuh"
 
-// Copies values to shared memory, of which value i is element index(i) of the row. With `in_packets`, each
-// whole packet of them is one of the row's. A barrier must follow.
+// Copies values to shared memory, of which value i is element index(i) of the row. With `in_order`, that is
+// element i. A barrier must follow.
 template <class Bits, class G, class Index>
-DEVICE void fetch(const G& group, const Row<Bits>& row, KeySpan<Bits> to, bool in_packets, Index index) {
+DEVICE void fetch(const G& group, const Row<Bits>& row, KeySpan<Bits> to, bool in_order, Index index) {
   constexpr u32 LANES = Keys<Bits>::LANES, IN_FLIGHT = 8;
   u32 done = 0;
-  if (in_packets && row.is_aligned()) {
-#pragma unroll 2
-    for (u32 i = group.rank(); i < to.count / LANES; i += group.size) {
-      copy_async(to.packets + i, row.address + index(i * LANES) * sizeof(Bits));
+  if (in_order && row.is_aligned()) {
+    const u32 whole = to.count / LANES;
+    u32 first = group.rank();
+#pragma unroll 1
+    for (; first + 3 * group.size < whole; first += 4 * group.size) {
+#pragma unroll
+      for (u32 i = first, turn = 0; turn < 4; turn++, i += group.size)
+        copy_async(to.packets + i, row.address + u64{i} * 16);
     }
+#pragma unroll 1
+    for (; first < whole; first += group.size) copy_async(to.packets + first, row.address + u64{first} * 16);
     commit_copies();
-    done = to.count / LANES * LANES;
+    done = whole * LANES;
   }
   if (row.layout && row.layout->dims > 1) {
 #pragma unroll 1

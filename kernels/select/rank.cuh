@@ -12,10 +12,11 @@ struct RankScratch : GroupHistogram<8> {
   DEVICE uint4* list() const { return static_cast<uint4*>(end()); }
   DEVICE u32& cursor(u32 which) const { return header().counters[which]; }
 
-  // Empties the bins and the cursors.
+  // Empties the bins and the header.
   DEVICE void reset() const {
     clear();
     if (rank() < 2) cursor(rank()) = 0;
+    if (rank() == 2) header().outside = 0;
   }
 };
 
@@ -30,15 +31,37 @@ struct KeySpan {
   DEVICE u32 packet_count() const { return ceil_div(count, K::LANES); }
   DEVICE Bits& operator[](u32 i) const { return reinterpret_cast<Bits*>(packets)[i]; }
 
+  // Calls visit(an array of packets, the first one's number) for this thread's packets below `end`. A
+  // thread's packets are a group's size apart. Several at a time hide each other's waits.
+  template <class G, class Visit>
+  DEVICE void in_batches(const G& group, u32 end, Visit visit) const {
+    constexpr u32 BATCH = K::LANES > 4 ? 2 : 4;
+    u32 first = group.rank();
+#pragma unroll 1
+    for (; first + (BATCH - 1) * group.size < end; first += BATCH * group.size) {
+      uint4 batch[BATCH];
+#pragma unroll
+      for (u32 i = 0; i < BATCH; i++) batch[i] = packets[first + i * group.size];
+      visit(batch, first);
+    }
+#pragma unroll 1
+    for (; first < end; first += group.size) {
+      uint4 single[1] = {packets[first]};
+      visit(single, first);
+    }
+  }
+
   // Calls visit(key, position) for this thread's keys, padding included.
   template <class G, class Visit>
   DEVICE void for_each(const G& group, Visit visit) const {
-#pragma unroll 2
-    for (u32 i = group.rank(); i < packet_count(); i += group.size) {
-      const uint4 packet = packets[i];
+    in_batches(group, packet_count(), [&](const auto& batch, u32 number) {
 #pragma unroll
-      for (int lane = 0; lane < K::LANES; lane++) visit(K::lane(packet, lane), i * K::LANES + lane);
-    }
+      for (const uint4& packet : batch) {
+#pragma unroll
+        for (int lane = 0; lane < K::LANES; lane++) visit(K::lane(packet, lane), number * K::LANES + lane);
+        number += group.size;
+      }
+    });
   }
 
   // Gives each key from `low` to `high` a slot from `cursor`, and calls store(slot, position) for those
@@ -72,15 +95,16 @@ struct KeySpan {
   DEVICE Range<Key> convert(const G& group, const Order& order) const {
     Range<Key> range{K::LAST, 0};
     const u32 whole = count / K::LANES;
-    u32 i = group.rank();
-#pragma unroll 2
-    for (; i < whole; i += group.size) {
-      uint4 packet[1] = {packets[i]};
-      K::convert(order, packet);
-      packets[i] = packet[0];
-      range = {lesser(range.low, K::least(packet[0])), greater(range.high, K::greatest(packet[0]))};
-    }
-    if (i == whole && count % K::LANES) {
+    in_batches(group, whole, [&](auto& batch, u32 number) {
+      K::convert(order, batch);
+#pragma unroll
+      for (const uint4& packet : batch) {
+        packets[number] = packet;
+        range = {lesser(range.low, K::least(packet)), greater(range.high, K::greatest(packet))};
+        number += group.size;
+      }
+    });
+    if (group.rank() == (whole & group.size - 1) && count % K::LANES) {
 #pragma unroll 1
       for (u32 at = whole * K::LANES; at < (whole + 1) * K::LANES; at++) {
         const Key key = at < count ? K::of(order, (*this)[at]) : K::LAST;
@@ -121,6 +145,10 @@ struct Found {
   // `next` is the key of the next rank, if `has_next`.
   Key key, next;
   bool has_next;
+  // The lowest position that holds `key`, if the search came across it.
+  u32 position = UNKNOWN;
+
+  static constexpr u32 UNKNOWN = ~0u;
 };
 
 // Counts the keys of a range in `bin_count` of the histogram's bins, from `first_bin` on.
@@ -164,16 +192,20 @@ DEVICE CandidateRange<Key> narrow_to_rank(const RankScratch& group, KeySpan<Bits
 template <class Bits, class Key>
 DEVICE Found<Key> find_rank(const RankScratch& group, KeySpan<Bits> keys, u32 rank,
                             CandidateRange<Key> range) {
+  const uint4* const all = keys.packets;
   const auto [low, high, below, at_most] = narrow_to_rank(group, keys, rank, range, 32);
   // The count is too high only for LAST, where the next key is the same anyway.
   if (low == high) return {low, low, below + at_most > rank + 1};
-  Key* const few = reinterpret_cast<Key*>(group.bins);
+  u32* const few = group.bins;
   u32& count = group.cursor(1);
-  keys.collect(group, low, high, &count, 32, [&](u32 slot, u32 at) { few[slot] = keys[at]; });
+  keys.collect(group, low, high, &count, 32, [&](u32 slot, u32 at) { few[slot] = at; });
   group.sync();
-  const Key mine = warp_sort(lane_id() < count ? few[lane_id()] : Keys<Bits>::LAST);
+  const u32 at = lane_id() < count ? few[lane_id()] : Found<Key>::UNKNOWN;
+  const Key mine = lane_id() < count ? keys[at] : Keys<Bits>::LAST, sorted = warp_sort(mine);
   const u32 lane = rank - below;
-  return {__shfl_sync(ALL_LANES, mine, lane), __shfl_sync(ALL_LANES, mine, lane + 1), lane + 1 < count};
+  const Key key = __shfl_sync(ALL_LANES, sorted, lane);
+  const u32 position = warp_min(mine == key && keys.packets == all ? at : Found<Key>::UNKNOWN);
+  return {key, __shfl_sync(ALL_LANES, sorted, lane + 1), lane + 1 < count, position};
 }
 
 // The key of the rank after the one that was found.

@@ -39,10 +39,10 @@ impl OnChip {
             };
             fits.then_some(Self { grouping, rows_per_block: rows_per_block as u32 })
         };
-        let across = rows::are_interleaved(rows);
+        let are_interleaved = rows::are_interleaved(rows);
         // A warp for each row is faster, as long as it can hold one.
-        let by_cluster = across && gpu.clusters && keys > 32 * KEYS_PER_THREAD;
-        if across && !by_cluster {
+        let by_cluster = are_interleaved && gpu.clusters && keys > 32 * KEYS_PER_THREAD;
+        if are_interleaved && !by_cluster {
             // Enough rows to use whole sectors, if they fit.
             let together = [32, 16, 8, 4].into_iter().filter(|count| count * size <= 32);
             if let Some(found) = together.into_iter().find_map(|count| fit(32, count, true)) {
