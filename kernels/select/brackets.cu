@@ -4,7 +4,7 @@
 
 template <class Bits>
 DEVICE void select_rows(const BracketParams& p) {
-  Bracket<Bits, MOST_BRACKETS>::run(p);
+  bracket_rows<Bits, MOST_BRACKETS>(p);
 }
 
 TEAM_KERNEL_FOR_EACH_WIDTH(select_brackets, BracketParams, select_rows, 512)

@@ -45,7 +45,7 @@ template <class Bits>
 DEVICE void filter_columns(const BracketParams& p) {
   using K = Keys<Bits>;
   using Key = typename K::Key;
-  constexpr u32 LOADS = K::WIDTH == 64 ? 16 : 32, BATCHED = K::WIDTH == 64 ? 2560 : 4096;
+  constexpr u32 LOADS = K::WIDTH == 64 ? 16 : 32, AGAIN = 4, BATCHED = K::WIDTH == 64 ? 2560 : 4096;
   __shared__ Candidate<Key> batches[BATCHED];
   __shared__ Column totals[COLUMN_ROWS];
   // An odd pitch keeps the rows' batches out of each other's banks.
@@ -75,7 +75,28 @@ DEVICE void filter_columns(const BracketParams& p) {
       const u64 address = Row<Bits>::of(p.input, number).address;
       const u32 start = work / row_tiles * depth * COLUMN_VALUES + threadIdx.x / width;
       u32 below = 0, nans = 0, ties[2] = {}, tie_indices[2] = {};
-      for (u32 first = start; first < lesser(n, start + depth * COLUMN_VALUES); first += depth * LOADS) {
+      const auto take = [&](Key key, u32 index) {
+        if (low < key && key < high) {
+          const u32 slot = atomicAdd(&total.length, 1);
+          if (slot < room) {
+            batch[slot] = {key, index};
+          } else {
+            store(number, atomicAdd(&column.length, 1), key, index);
+          }
+          return;
+        }
+        below += key < low;
+        nans += key == K::LAST;
+        if (key == low) {
+          ties[0]++;
+          tie_indices[0] = max(tie_indices[0], ~index);
+        } else if (key == high) {
+          ties[1]++;
+          tie_indices[1] = max(tie_indices[1], ~index);
+        }
+      };
+      const u32 end = lesser(n, start + depth * COLUMN_VALUES);
+      for (u32 first = start; first < end; first += depth * LOADS) {
         const u32 count = lesser(ceil_div(n - first, depth), LOADS);
         // The values of a short last batch are all looked at one by one.
         u32 picked = __funnelshift_lc(~0u, 0, count);
@@ -102,26 +123,20 @@ DEVICE void filter_columns(const BracketParams& p) {
           below += count_bits(under);
           picked &= ~(under | over);
         }
+        // They are loaded again, a few at a time.
         while (picked) {
-          const u32 index = first + pop_top_bit(picked) * depth;
-          const Key key = K::of(p.input.order, __ldg(global<const Bits>(address + index * stride)));
-          if (low < key && key < high) {
-            const u32 slot = atomicAdd(&total.length, 1);
-            if (__builtin_expect(slot < room, true)) {
-              batch[slot] = {key, index};
-            } else {
-              store(number, atomicAdd(&column.length, 1), key, index);
-            }
-            continue;
+          Key again[AGAIN] = {};
+          u32 places[AGAIN], count = lesser(count_bits(picked), AGAIN);
+#pragma unroll
+          for (u32 i = 0; i < AGAIN; i++) {
+            if (i >= count) continue;
+            places[i] = first + pop_top_bit(picked) * depth;
+            again[i] = __ldg(global<const Bits>(address + places[i] * stride));
           }
-          below += key < low;
-          nans += key == K::LAST;
-          if (key == low) {
-            ties[0]++;
-            tie_indices[0] = max(tie_indices[0], ~index);
-          } else if (key == high) {
-            ties[1]++;
-            tie_indices[1] = max(tie_indices[1], ~index);
+          K::convert_words(p.input.order, again);
+#pragma unroll
+          for (u32 i = 0; i < AGAIN; i++) {
+            if (i < count) take(Bits(again[i]), places[i]);
           }
         }
       }

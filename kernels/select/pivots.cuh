@@ -5,12 +5,12 @@
 #include "select/sample.cuh"
 #include "select/targets.cuh"
 
-// Starts to bring a row's first sample, which an earlier launch drew, to the start of dynamic shared memory.
+// Starts to bring a row's first sample, which an earlier launch drew, to shared memory.
 template <class Bits>
 DEVICE void start_sample(const BracketParams& p, u64 number) {
 #pragma unroll 1
   for (u32 i = threadIdx.x; i < p.sample_count / Keys<Bits>::LANES; i += blockDim.x)
-    copy_async(dynamic_shared + i, sample_address<Bits>(p, number) + 16 * i);
+    copy_async(dynamic_shared + p.sample_packet + i, sample_address<Bits>(p, number) + 16 * i);
   commit_copies();
 }
 
@@ -19,7 +19,7 @@ template <class Bits>
 DEVICE void finish_sample(const BracketParams& p, const Row<Bits>& row, u32 attempt) {
   await_copies<0>();
   if (!p.samples || attempt > 0) {
-    fetch(Group<>{blockDim.x}, row, KeySpan<Bits>{dynamic_shared, p.sample_count}, false,
+    fetch(Group<>{blockDim.x}, row, KeySpan<Bits>{dynamic_shared + p.sample_packet, p.sample_count}, false,
           [&](u32 i) { return sample_place(p, attempt, i, row.n); });
   }
   __syncthreads();
@@ -80,7 +80,7 @@ struct Frequent {
   Key key;
 };
 
-// All threads of the block call it, with the sample at the start of dynamic shared memory. It calls
+// All threads of the block call it, with the sample in shared memory. It calls
 // found(target, whether it is the high one, key, the nearest key within the sample's range) in one thread for
 // each pivot.
 template <class Bits, class Give>
@@ -88,7 +88,7 @@ DEVICE Frequent<typename Keys<Bits>::Key> find_pivots(const BracketParams& p, u3
                                                       Give found) {
   using K = Keys<Bits>;
   using Key = typename K::Key;
-  const KeySpan<Bits> sample{dynamic_shared, p.sample_count};
+  const KeySpan<Bits> sample{dynamic_shared + p.sample_packet, p.sample_count};
   const RankScratch block(blockDim.x, dynamic_shared + p.scratch_packet, 2 * MOST_BINS);
   block.reset();
   const auto mine = sample.convert(block, p.input.order);

@@ -41,7 +41,8 @@ struct Survivors {
 #pragma unroll 1
     for (u32 slot = lane_id(); slot < ceil_div(total, 16) * 16; slot += 32) {
       const u32 place = queue[lesser(slot, total - 1)];
-      values(number)[slot] = stage[place], places(number)[slot] = place;
+      values(number)[slot] = stage[place];
+      places(number)[slot] = place;
     }
     __syncwarp();
   }

@@ -60,9 +60,12 @@ struct Tile {
     const Order& order = p.input.order;
     below = above = 0;
     if constexpr (K::WIDTH >= 16) {
-      if (K::compares_as_float(order, range.low) && (K::WIDTH < 64 || p.has_fast_doubles)) {
+      const bool as_floats = K::compares_as_float(order, range.low) && (K::WIDTH < 64 || p.has_fast_doubles);
+      if (as_floats) {
         const Key low = K::low_end(order, range.low), high = K::bits(order, range.high);
-        if constexpr (K::WIDTH >= 32) {
+        if constexpr (K::WIDTH == 32) {
+          classify_singles(__uint_as_float(low), __uint_as_float(high), below, above);
+        } else if constexpr (K::WIDTH == 64) {
           const Words words = all_words();
 #pragma unroll
           for (int i = VALUES - 1; i >= 0; i--) K::compare_float(words[i], low, high, i, below, above);
@@ -130,6 +133,22 @@ struct Tile {
     }
   }
 
+  // The masks add up in floats, 16 bits in each. Too few predicates are free to keep a warp's comparisons in
+  // flight.
+  DEVICE void classify_singles(float low, float high, Mask& below, Mask& above) const {
+    constexpr float WHOLE = 1 << 23;
+    const Words words = all_words();
+    float under[2] = {WHOLE, WHOLE}, over[2] = {WHOLE, WHOLE};
+#pragma unroll
+    for (int i = 0; i < 32; i++) {
+      const float x = __uint_as_float(words[i]), bit = 1 << i % 16;
+      under[i / 16] = __fmaf_rn(x < low, bit, under[i / 16]);
+      over[i / 16] = __fmaf_rn(x > high, bit, over[i / 16]);
+    }
+    below = __byte_perm(__float_as_uint(under[0]), __float_as_uint(under[1]), 0x5410);
+    above = __byte_perm(__float_as_uint(over[0]), __float_as_uint(over[1]), 0x5410);
+  }
+
   template <class Pair>
   DEVICE void classify_pairs(u32 low, u32 high, Mask& below, Mask& above) const {
     const Pair lows = pair_of<Pair>(low * 0x10001), highs = pair_of<Pair>(high * 0x10001);
@@ -163,11 +182,21 @@ struct Course {
     return u64{tile} * T::WARP_VALUES + position % T::WARP_VALUES - lead();
   }
 
-  // Asks L2 for the block's first tiles.
-  DEVICE void prefetch(u32 turns) const {
-    if (threadIdx.x >= turns) return;
-    const u64 tile = first + u64{threadIdx.x} * step;
-    row.stretch(tile * T::WARP_VALUES, blockDim.x / 32 * T::WARP_VALUES).prefetch();
+  DEVICE u32 tiles() const { return lesser<u64>(ceil_div(end(), T::WARP_VALUES), limit); }
+
+  // The plain tiles, which are whole and contiguous, start with the first or the second.
+  DEVICE u32 first_plain() const { return lead() != 0; }
+  DEVICE u32 plain_tiles() const {
+    if (row.layout) return 0;
+    return greater(lesser<u32>(end() / T::WARP_VALUES, tiles()), first_plain()) - first_plain();
+  }
+
+  DEVICE void fetch_plain(u32 tile, uint4* stage) const {
+    const u64 from =
+        (row.address & ~u64{15}) + lane_id() * 16 + u64{tile} * u32(T::WARP_VALUES * sizeof(Bits));
+#pragma unroll
+    for (u32 i = 0; i < T::PACKETS; i++)
+      copy_async(stage + lane_id(), i * 32, from + i * 512, cache_policy(false));
   }
 
   // Starts to load a tile that may be partial or strided. The values that do not exist are left as they were.
@@ -203,28 +232,82 @@ struct Course {
   }
 };
 
-// pick(tile, mask of the values that exist, the tile's first position) returns a mask of values. The whole
-// warp then calls take(has one, bits, position) until all are taken, and stops if is_done(the next tile's
-// first position). The tiles pass through `stages` buffers of dynamic shared memory, one or two, so that the
-// next can load meanwhile.
-template <class Bits, u32 QUEUE_LENGTH, class Pick, class Take, class Done>
-DEVICE void sweep(const Course<Bits>& course, int stages, u16 (&queue)[QUEUE_LENGTH], Pick pick, Take take,
+// A warp's tiles pass through one or two buffers of dynamic shared memory, so that the next can load
+// meanwhile.
+DEVICE uint4* stage_of(int turn, int stages) {
+  return dynamic_shared + ((turn & stages - 1) * blockDim.x + warp_id() * 32) * (STAGE_BYTES / 16);
+}
+
+// Starts to load a sweep's first tiles, as far as they are plain. Returns how many.
+template <class Bits>
+DEVICE u32 start_sweep(const Course<Bits>& course, int stages) {
+  int turn = 0;
+#pragma unroll 1
+  for (u32 tile = course.first; turn < stages && tile - course.first_plain() < course.plain_tiles(); turn++) {
+    course.fetch_plain(tile, stage_of(turn, stages));
+    commit_copies();
+    tile += course.step;
+  }
+  return turn;
+}
+
+// A value that a lane takes, unless there are too few. Its position counts the values that the warp has
+// passed.
+template <class Bits>
+struct Picked {
+  bool exists;
+  Bits bits;
+  u32 position;
+};
+
+// The whole warp calls take(an array of Picked) until it has had the picked values of a tile. Of many, a lane
+// takes AT_ONCE at a time.
+template <class Bits, u32 AT_ONCE, u32 QUEUE_LENGTH, class Take>
+DEVICE void take_picked(const uint4* stage, typename Tile<Bits>::Mask picked, u32 position,
+                        u16 (&queue)[QUEUE_LENGTH], Take take) {
+  const u32 lane = lane_id(), total = warp_sum(count_bits(picked));
+  if (total == 0) return;
+  const auto value_of = [&](bool exists, u32 bit, u32 of_lane) {
+    const u32 place = Tile<Bits>::place_of(bit, of_lane);
+    return Picked<Bits>{exists, reinterpret_cast<const Bits*>(stage)[place], position + place};
+  };
+  // Many keep the lanes busy as they are.
+  if (total > QUEUE_LENGTH) {
+#pragma unroll 1
+    do {
+      Picked<Bits> values[AT_ONCE];
+#pragma unroll
+      for (Picked<Bits>& value : values) {
+        const bool exists = picked != 0;
+        value = value_of(exists, exists ? pop_top_bit(picked) : 0, lane);
+      }
+      take(values);
+    } while (__any_sync(ALL_LANES, picked != 0));
+    return;
+  }
+  // A few are queued, so that every lane has one to take.
+  for (u16* to = queue + warp_sum_before(count_bits(picked)); picked; to++)
+    *to = pop_top_bit(picked) * 32 + lane;
+  __syncwarp();
+#pragma unroll 1
+  for (u32 first = 0; first < total; first += 32) {
+    const u32 code = queue[lesser(first + lane, total - 1)];
+    const Picked<Bits> value[1] = {value_of(first + lane < total, code / 32, code % 32)};
+    take(value);
+  }
+}
+
+// pick(tile, mask of the values that exist, the tile's first position) returns a mask of values, for `take`.
+// The warp stops if is_done(the next tile's first position). `started` tiles are loading already.
+template <u32 AT_ONCE, class Bits, class Queue, class Pick, class Take, class Done>
+DEVICE void sweep(const Course<Bits>& course, int stages, int started, Queue& queue, Pick pick, Take take,
                   Done is_done) {
   using T = Tile<Bits>;
-  const u32 lane = lane_id(), tiles = lesser<u64>(ceil_div(course.end(), T::WARP_VALUES), course.limit);
-  // The plain tiles, which are whole and contiguous, start with the first or the second.
-  const u32 first_plain = course.lead() != 0;
-  const u32 plain_tiles =
-      course.row.layout
-          ? 0
-          : greater(lesser<u32>(course.end() / T::WARP_VALUES, tiles), first_plain) - first_plain;
-  const u64 lane_address = (course.row.address & ~u64{15}) + lane * 16;
-  u32 loading = course.first, number = loading - stages * course.step;
+  const u32 tiles = course.tiles(), first_plain = course.first_plain(), plain_tiles = course.plain_tiles();
+  u32 loading = course.first + started * course.step, number = loading - stages * course.step;
 #pragma unroll 1
-  for (int turn = -stages; turn < 0 || number < tiles;
-       turn++, number += course.step, loading += course.step) {
-    uint4* const stage =
-        dynamic_shared + ((turn & stages - 1) * blockDim.x + warp_id() * 32) * (STAGE_BYTES / 16);
+  for (int turn = started - stages; turn < 0 || number < tiles; turn++) {
+    uint4* const stage = stage_of(turn, stages);
     if (turn >= 0) {
       typename T::Mask exists = T::ALL;
       if (number - first_plain >= plain_tiles) {
@@ -234,35 +317,18 @@ DEVICE void sweep(const Course<Bits>& course, int stages, u16 (&queue)[QUEUE_LEN
       if (stages == 1) await_copies<0>();
       await_copies<1>();
       __syncwarp();
-      auto picked = pick(T{stage + lane}, exists, turn * T::WARP_VALUES);
-      // A few picks are queued, so that every lane has one to take. Many keep the lanes busy as they are.
-      const u32 total = warp_sum(count_bits(picked));
-      const bool queued = total <= QUEUE_LENGTH;
-      if (queued && total) {
-        for (u16* to = queue + warp_sum_before(count_bits(picked)); picked; to++)
-          *to = pop_top_bit(picked) * 32 + lane;
-        __syncwarp();
-      }
-      const u32 rounds = queued ? ceil_div(total, 32) : ~warp_min(~count_bits(picked));
-#pragma unroll 1
-      for (u32 round = 0; round < rounds; round++) {
-        const u32 next = round * 32 + lane;
-        const bool live = queued ? next < total : picked != 0;
-        const u32 code = !live ? 0 : queued ? queue[next] : pop_bit(picked) * 32 + lane;
-        const u32 place = T::place_of(code / 32, code % 32);
-        take(live, reinterpret_cast<const Bits*>(stage)[place], turn * T::WARP_VALUES + place);
-      }
+      const u32 position = turn * T::WARP_VALUES;
+      take_picked<Bits, AT_ONCE>(stage, pick(T{stage + lane_id()}, exists, position), position, queue, take);
       __syncwarp();
-      if (is_done((turn + 1) * T::WARP_VALUES)) return await_copies<0>();
+      if (is_done(position + T::WARP_VALUES)) return await_copies<0>();
     }
     if (loading - first_plain < plain_tiles) {
-      const u64 from = lane_address + u64{loading} * u32(T::WARP_VALUES * sizeof(Bits));
-#pragma unroll
-      for (u32 i = 0; i < T::PACKETS; i++)
-        copy_async(stage + lane, i * 32, from + i * 512, cache_policy(false));
+      course.fetch_plain(loading, stage);
     } else if (loading < tiles) {
       course.fetch_any(u64{loading} * T::WARP_VALUES, stage);
     }
     commit_copies();
+    number += course.step;
+    loading += course.step;
   }
 }

@@ -191,7 +191,7 @@ pub struct MergeParams {
     pub input: Input,
     pub targets: Targets,
     pub log_lanes: u32,
-    /// The values of every two rows lie side by side, aligned as one.
+    /// Every two rows are interleaved, with their values aligned as one.
     pub loads_pairs: u32,
 }
 
@@ -279,9 +279,9 @@ pub struct BracketParams {
     pub attempt: u32,
     /// Staging buffers for each warp.
     pub stages: u32,
-    /// The tiles that a warp asks L2 for before the pivots are known.
-    pub tiles_ahead: u32,
-    /// Where in dynamic shared memory the scratch starts, after the sample or the gathered keys.
+    /// Where in dynamic shared memory the sample starts: after the staging buffers, or if there is no room at 0.
+    pub sample_packet: u32,
+    /// Where the scratch starts, after the sample or the gathered keys.
     pub scratch_packet: u32,
     /// Half the bracket's width, in standard deviations of a sample's rank.
     pub sigmas: f32,

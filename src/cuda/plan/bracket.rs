@@ -1,7 +1,7 @@
 //! Ranks in rows too long for shared memory.
 
 use super::{ALIGNMENT, Arena, Gpu, Launch, rows, team};
-use crate::cuda::params::common::{Input, SurvivorTable};
+use crate::cuda::params::common::*;
 use crate::cuda::params::select::*;
 use crate::cuda::{FORCED_MISSES, kernels};
 use crate::problem::{DType, Rows};
@@ -47,6 +47,12 @@ pub fn tile(dtype: DType) -> u64 {
 /// The kernel's static shared memory, rounded up.
 fn static_bytes(several: bool) -> u64 {
     if several { 16 << 10 } else { 10 << 10 }
+}
+
+/// A block's histogram, and what follows it.
+fn scratch_bytes(threads: u64) -> u64 {
+    let for_gathered = 4 * u64::from(MOST_BINS) + threads * u64::from(LIST_BYTES_PER_THREAD);
+    for_gathered.max(32 * threads) + u64::from(SCRATCH_HEADER_BYTES + 16 * SCRATCH_WARP_BYTES)
 }
 
 fn with_sample(p: BracketParams, count: u64) -> BracketParams {
@@ -127,7 +133,7 @@ impl Bracket {
         let has_columns = !self.sweeps(&input);
 
         // The staging memory first holds the sample, and last the gathered keys, each beside scratch.
-        let (staging_bytes, scratch_bytes) = (stages * threads * STAGE, threads * STAGE / 2);
+        let (staging_bytes, scratch_bytes) = (stages * threads * STAGE, scratch_bytes(threads));
         let room_in = |bytes: u64| ((bytes - scratch_bytes) / size).min(MOST_SAMPLES) / 512 * 512;
         let is_one_of_many = teams < input.rows || input.rows * u64::from(targets.count) > 264;
         let sigmas = if is_one_of_many { SIGMAS_FOR_MANY } else { SIGMAS };
@@ -150,7 +156,11 @@ impl Bracket {
         let needed = (f64::from(targets.count) * if several { 1.25 } else { 1.7 } * f64::from(sigmas) / share)
             .powi(2) as u64;
         let samples = wanted.max(needed.min(room_in(most_shared))).min((input.n / 8).max(1024)) / 512 * 512;
-        let shared_bytes = staging_bytes.max(samples * size + scratch_bytes);
+        // With room for both, the first tiles load while the pivots are chosen.
+        let sample_bytes = samples * size + scratch_bytes;
+        let sample_start =
+            if staging_bytes + sample_bytes <= most_shared && !has_columns { staging_bytes } else { 0 };
+        let shared_bytes = staging_bytes.max(sample_start + sample_bytes);
         // A team's sample waits where its gathered keys will go.
         let shares_sample = are_together && !has_columns;
         let gather_capacity = (input.n / 512).clamp(64, room_in(shared_bytes)) / 32 * 32;
@@ -158,7 +168,6 @@ impl Bracket {
             (u64::from(targets.count) * gather_capacity).max(if shares_sample { samples } else { 0 });
         let gatherers = if are_together { input.rows } else { teams };
         let roll_bytes = |histograms| u64::from(ROLL_BYTES) + input.rows * counter_bytes(histograms);
-        let tiles_ahead = (gpu.l2_bytes / 2 / (blocks * threads * STAGE)).min(3);
         let mut arena = Arena::at(self.start);
         let mut p = BracketParams {
             input,
@@ -174,8 +183,8 @@ impl Bracket {
             gathered: arena.take(gatherers * gather_pitch * size),
             gather_pitch: gather_pitch as u32,
             gather_capacity: gather_capacity as u32,
-            tiles_ahead: tiles_ahead as u32,
             stages: stages as u32,
+            sample_packet: (sample_start / 16) as u32,
             scratch_packet: ((shared_bytes - scratch_bytes) / 16) as u32,
             sigmas,
             forced_misses: *FORCED_MISSES,
@@ -227,7 +236,7 @@ impl Bracket {
     fn columns(&self, gpu: &Gpu, mut p: BracketParams, threads: u64, shared_bytes: u64) -> Vec<Launch> {
         let (size, width, input) = (self.dtype.size(), rows::width(self.dtype), p.input);
         // A list that overflows is made again, so it gets the largest sample that fits.
-        let (large, scratch) = ((input.n / 4).clamp(1024, MOST_SAMPLES) / 512 * 512, 512 * STAGE / 2);
+        let (large, scratch) = ((input.n / 4).clamp(1024, MOST_SAMPLES) / 512 * 512, scratch_bytes(512));
         let is_tight = p.list_indices != 0 && u64::from(p.list_capacity) < input.n / 14;
         let (mut threads, mut shared_bytes) = (threads, shared_bytes);
         if is_tight && large * size + scratch < gpu.shared_bytes.into() {
