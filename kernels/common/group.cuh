@@ -106,10 +106,11 @@ struct Group {
   }
 
   // The sum over the threads before this one. A barrier must come before the next collective.
-  DEVICE u32 sum_before(u32 x, u32* total = nullptr) const {
-    u32 before = warp_sum_before(x), of_warp[1] = {__shfl_sync(ALL_LANES, before + x, 31)};
+  template <class T>
+  DEVICE T sum_before(T x, T* total = nullptr) const {
+    T before = warp_sum_before(x), of_warp[1] = {__shfl_sync(ALL_LANES, before + x, 31)};
     if (size > 32) {
-      share(of_warp, 0u);
+      share(of_warp, T{0});
       before += warp_sum(lane_id() < rank() / 32 ? of_warp[0] : 0);
       if (total) of_warp[0] = warp_sum(of_warp[0]);
     }

@@ -114,8 +114,10 @@ struct Keys {
   static DEVICE Key second_least(const uint4 packet) {
     Key least = lane(packet, 0), second = LAST;
 #pragma unroll
-    for (int i = 1; i < LANES; i++)
-      second = min(second, max(least, lane(packet, i))), least = min(least, lane(packet, i));
+    for (int i = 1; i < LANES; i++) {
+      second = min(second, max(least, lane(packet, i)));
+      least = min(least, lane(packet, i));
+    }
     return second;
   }
 

@@ -134,7 +134,10 @@ class Digits {
       for (int i = 0; i < N; i++) {
         const bool is_inside = (key(i) & ~span) == low;
         add_one(t, is_inside ? digits[i] : BINS);
-        if (is_inside) ones |= key(i), zeros |= ~key(i);
+        if (is_inside) {
+          ones |= key(i);
+          zeros |= ~key(i);
+        }
       }
       if (ones | zeros) {
         u32* const unions = bins(t) + DIGIT_LINES * 32 + tile.slot;
@@ -189,7 +192,10 @@ class Digits {
     Key* to = list() + entry * 32;
 #pragma unroll
     for (u32 i = 0; i < BATCH; i++) {
-      if (mask >> i & 1) *to = batch.key(i), to += 32;
+      if (mask >> i & 1) {
+        *to = batch.key(i);
+        to += 32;
+      }
     }
     for (u32* place = positions() + entry * 32; mask && p.targets.indices; place += 32)
       *place = batch.position(pop_bit(mask));

@@ -94,9 +94,12 @@ class Arranger {
   static DEVICE void sort_run(Entry<Key> (&mine)[EACH]) {
     const auto order = [&](int i, int j, bool rising) {
       const Entry<Key> a = mine[i], b = mine[j];
-      if (b.precedes(a) == rising) mine[i] = b, mine[j] = a;
+      if (b.precedes(a) != rising) return;
+      mine[i] = b;
+      mine[j] = a;
     };
-    order(0, 1, true), order(2, 3, false);
+    order(0, 1, true);
+    order(2, 3, false);
 #pragma unroll 1
     for (u32 lanes = 1; lanes <= 32; lanes *= 2) {
       const bool rising = !(lane_id() & lanes);
@@ -110,7 +113,10 @@ class Arranger {
           if (other.precedes(entry) == keeps_first) entry = other;
         }
       }
-      order(0, 2, rising), order(1, 3, rising), order(0, 1, rising), order(2, 3, rising);
+      order(0, 2, rising);
+      order(1, 3, rising);
+      order(0, 1, rising);
+      order(2, 3, rising);
     }
   }
 
@@ -147,7 +153,8 @@ class Arranger {
       }
       histogram.sync();
       u16* const merged = to;
-      to = from, from = merged;
+      to = from;
+      from = merged;
     }
   }
 

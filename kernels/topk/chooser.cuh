@@ -26,10 +26,22 @@ struct Chooser {
     u32 count;
   };
 
+  // Each full warp finds a key that its share of k threads reach with their best keys. Unless the best values
+  // crowd in a few threads, not many more than k are within the worst of those.
+  DEVICE Key bound_from_threads(Key best, u32 count, u32 k) const {
+    const u32 warps = greater(count / (32 * S::RUN), 1u), share = ceil_div(k, warps);
+    if (2 * share > lesser(count / S::RUN, 32u)) return K::LAST;
+    const Key reached = __shfl_sync(ALL_LANES, warp_sort(best), share - 1);
+    return ~histogram.least(histogram.rank() / 32 < warps ? ~reached : ~Key{0});
+  }
+
   // Lists the k best of the stage's values in `chosen`. No key of theirs is above `bound`. If at most `most`
-  // keys are within that, it lists them all instead, which is quicker.
+  // keys are within that, it lists them all instead, which is quicker. FINDS_BOUND is for a caller that has
+  // none.
+  template <bool FINDS_BOUND = false>
   DEVICE Choice choose(const Order& order, u32 count, u32 k, Key bound = K::LAST, u32 most = 0) const {
     const ThreadKeys<Bits, PACKETS> own_keys(stage, order, histogram.rank(), count);
+    if (FINDS_BOUND && most) bound = bound_from_threads(own_keys.range().low, count, k);
     if (most && bound < K::LAST) {
       if (const u32 all = own_keys.list_up_to(histogram, bound, most, chosen); all <= most)
         return {bound, all};

@@ -4,7 +4,7 @@
 
 // A block takes a span of one tile for each warp.
 template <class Bits>
-DEVICE void along_rows(const ChunkParams& p) {
+DEVICE void contiguous_rows(const ChunkParams& p) {
   constexpr u32 WARPS = STREAM_THREADS / 32;
   const u32 below = p.depth - 1;
   const Level& level = p.levels[below];
@@ -67,7 +67,7 @@ DEVICE Bits best_of_strided(const Order& order, u64 address, i64 stride, u32 cou
 // For interleaved rows: a thread for each chunk or packet of chunks, with neighbouring threads on
 // neighbouring rows. Here `spans` is the number of rows.
 template <class Bits>
-DEVICE void across_rows(const ChunkParams& p) {
+DEVICE void interleaved_rows(const ChunkParams& p) {
   using K = Keys<Bits>;
   const Level& level = p.levels[0];
   const u32 each = p.writes_packets ? K::LANES : 1, length = 1 << level.log_chunk;
@@ -96,5 +96,5 @@ DEVICE void across_rows(const ChunkParams& p) {
   }
 }
 
-KERNEL_FOR_EACH_WIDTH(topk_chunks_along, ChunkParams, along_rows, STREAM_THREADS, 4)
-KERNEL_FOR_EACH_WIDTH(topk_chunks_across, ChunkParams, across_rows, STREAM_THREADS, 4)
+KERNEL_FOR_EACH_WIDTH(topk_chunks_contiguous, ChunkParams, contiguous_rows, STREAM_THREADS, 4)
+KERNEL_FOR_EACH_WIDTH(topk_chunks_interleaved, ChunkParams, interleaved_rows, STREAM_THREADS, 4)

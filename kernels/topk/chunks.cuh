@@ -57,18 +57,19 @@ DEVICE void return_to_chunks(uint4 (&packets)[N], const uint4& after, u32 skew, 
   const bool all_move = chunk_packets < 32;
   uint4 kept{};
   Keys<u8>::pad(kept, all_move || lane_id() == 0 ? skew : 0);
+  const auto blend = [&](u32 uint4::* word) {
 #pragma unroll
-  for (int i = 0; i < N; i++) {
-    const uint4 below = i + 1 < N ? packets[i + 1] : after;
-    const auto blend = [&](u32& own, u32 next, u32 mask) {
+    for (int i = 0; i < N; i++) {
+      u32& own = packets[i].*word;
+      u32 next = (i + 1 < N ? packets[i + 1] : after).*word;
       if (all_move) next = __shfl_sync(ALL_LANES, lane_id() == 0 ? next : own, (lane_id() + 1) % 32);
-      own = (own & mask) | (next & ~mask);
-    };
-    blend(packets[i].x, below.x, kept.x);
-    blend(packets[i].y, below.y, kept.y);
-    blend(packets[i].z, below.z, kept.z);
-    blend(packets[i].w, below.w, kept.w);
-  }
+      own = (own & kept.*word) | (next & ~(kept.*word));
+    }
+  };
+  blend(&uint4::x);
+  if (skew > 4) blend(&uint4::y);
+  if (skew > 8) blend(&uint4::z);
+  if (skew > 12) blend(&uint4::w);
 }
 
 // A warp takes a tile of 32 * N packets, and calls store(chunk, key) for its chunks of at most as many.
@@ -101,7 +102,8 @@ DEVICE void best_of_chunks(const Row<Bits>& row, const Order& order, u32 log_chu
       row.load_keys(order, [&](u32 i) { return first + pair * 32 + i * 32; }, keys);
 #pragma unroll
       for (int i = 0; i + 2 < N; i++) best[i] = best[i + 2];
-      best[N - 2] = K::least(keys[0]), best[N - 1] = K::least(keys[1]);
+      best[N - 2] = K::least(keys[0]);
+      best[N - 1] = K::least(keys[1]);
     }
   }
   if (packets >= 32) {

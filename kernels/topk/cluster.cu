@@ -18,7 +18,7 @@ class ClusterBlocks : public GroupHistogram<LONG_RUN_BINS, false> {
       return reinterpret_cast<SharedSums*>(of_bins() + blockDim.x * LONG_RUN_BINS);
     }
   };
-  static_assert(sizeof(SharedSums) == SHEET_BYTES && LONG_RUN_BINS == 8);
+  static_assert(sizeof(SharedSums) == WARP_SUMS_BYTES && LONG_RUN_BINS == 8);
 
   // A count over all blocks, and over those before this one.
   struct Counts {

@@ -76,9 +76,11 @@ DEVICE void count_segments(const FilterParams& p) {
       u32 better, equal;
       segment.load_keys([&](u32 i) { return first + threadIdx.x + i * STREAM_THREADS; }, keys);
       segment.mark(keys, better, equal);
-      betters += count_bits(better), equals += count_bits(equal);
+      betters += count_bits(better);
+      equals += count_bits(equal);
     }
-    betters = block.sum(betters), equals = block.sum(equals);
+    betters = block.sum(betters);
+    equals = block.sum(equals);
     if (threadIdx.x < 2) segment.counts(segment.part)[threadIdx.x] = threadIdx.x ? equals : betters;
   });
 }
@@ -96,7 +98,9 @@ DEVICE void write_segments(const FilterParams& p) {
     for (u64 other = threadIdx.x; other < p.segments.value; other += STREAM_THREADS) {
       const u64* counts = segment.counts(other);
       all_betters += counts[0];
-      if (other < segment.part) betters += counts[0], equals += counts[1];
+      if (other >= segment.part) continue;
+      betters += counts[0];
+      equals += counts[1];
     }
     const u64 ties_wanted = lesser(p.results.k, segment.row.n) - block.sum(all_betters);
     const u64 ties_before = lesser(block.sum(equals), ties_wanted);
@@ -122,10 +126,14 @@ DEVICE void write_segments(const FilterParams& p) {
       for (u32 i = threadIdx.x; i < count; i += STREAM_THREADS) {
         const Bits key = reinterpret_cast<const Bits*>(staged)[chosen[i]];
         const u64 index = first * LANES + chosen[i];
-        p.entries.keys ? results.keep(p.entries, place + i, key, index)
-                       : results.write(place + i, key, index);
+        if (p.entries.keys) {
+          results.keep(p.entries, place + i, key, index);
+        } else {
+          results.write(place + i, key, index);
+        }
       }
-      place += count, ties_left -= room;
+      place += count;
+      ties_left -= room;
     }
   });
 }

@@ -53,7 +53,10 @@ class Tournament {
         for (int i = IN_FLIGHT / 2; i < IN_FLIGHT; i++) each(i);
       };
 #pragma unroll
-      for (int i = 0; i < IN_FLIGHT; i++) pieces[i] = Piece{}, places[i] = 0;
+      for (int i = 0; i < IN_FLIGHT; i++) {
+        pieces[i] = Piece{};
+        places[i] = 0;
+      }
       in_halves([&](int i) {
         const u32 number = lesser(all.row(first + 32 * i), rows - 1);
         const u32 column = lesser(all.column(first + 32 * i), p.pieces - 1);
@@ -102,8 +105,10 @@ class Tournament {
       for (u32 i = 0; i < BATCH; i++) packets[i] = tree[first + i * step];
       K::convert(p.input.order, packets);
 #pragma unroll
-      for (u32 i = 0; i < BATCH; i++)
-        tree[first + i * step] = packets[i], keys_of(1)[first + i * step] = K::least(packets[i]);
+      for (u32 i = 0; i < BATCH; i++) {
+        tree[first + i * step] = packets[i];
+        keys_of(1)[first + i * step] = K::least(packets[i]);
+      }
     }
     fill_above(0, first, [&](uint4& stored, u32 i) {
       uint4 packet[1] = {stored};
@@ -149,7 +154,8 @@ class Tournament {
         path[level] = at = at * LANES + K::first_lane_of(packet, best);
         rivals[level] = K::second_least(packet);
       }
-      winners(tree)[place] = best, indices(tree)[place] = at;
+      winners(tree)[place] = best;
+      indices(tree)[place] = at;
       best = K::LAST;
 #pragma unroll
       for (int level = 0; level < TALLEST; level++) {
@@ -162,7 +168,9 @@ class Tournament {
     }
     // LAST also marks what was taken out, so only the input tells which values have that key.
     for (u32 i = 0; place < k; i++) {
-      if (K::of(p.input.order, row[i]) == K::LAST) winners(tree)[place] = K::LAST, indices(tree)[place++] = i;
+      if (K::of(p.input.order, row[i]) != K::LAST) continue;
+      winners(tree)[place] = K::LAST;
+      indices(tree)[place++] = i;
     }
   }
 

@@ -3,16 +3,23 @@
 #include "topk/chooser.cuh"
 
 template <class Bits, class Chooser>
+DEVICE void choose_and_write(const ChooseParams& p, const Chooser& chooser, const Row<Bits>& row,
+                             u64 number) {
+  const u32 k = lesser<u32>(p.results.k, row.n), most = p.most_chosen > p.results.k ? p.most_chosen : 0;
+  const u32 count =
+      k ? chooser.template choose<true>(p.input.order, row.n, k, Keys<Bits>::LAST, most).count : 0;
+  chooser.write(p, row, number, k, count, InOrder{});
+}
+
+template <class Bits, class Chooser>
 DEVICE void block_for_each_row(const ChooseParams& p) {
   const Chooser chooser(dynamic_shared, blockDim.x, p.grouping.key_bytes);
   for (u64 number = blockIdx.x; number < p.input.rows; number += gridDim.x) {
     const auto row = Row<Bits>::of(p.input, number);
-    const u32 k = lesser<u32>(p.results.k, row.n);
     chooser.stage.fetch(row, threadIdx.x, row.n, InOrder{});
     if (p.rows_ahead && threadIdx.x == 0 && number + p.rows_ahead < p.input.rows)
       prefetch_l2(p.input.address + offset_of(p.input.kept, number + p.rows_ahead), p.input.n * sizeof(Bits));
-    if (k) chooser.choose(p.input.order, row.n, k);
-    chooser.write(p, row, number, k, k, InOrder{});
+    choose_and_write(p, chooser, row, number);
     __syncthreads();
   }
 }
@@ -34,10 +41,7 @@ DEVICE void interleaved(const ChooseParams& p) {
     }
     __syncthreads();
     if (const u32 mine = threadIdx.x >> log_threads; first + mine < p.input.rows) {
-      const auto chooser = chooser_of(mine);
-      const u32 n = length_of(p.input, first + mine), k = lesser<u32>(p.results.k, n);
-      if (k) chooser.choose(p.input.order, n, k);
-      chooser.write(p, Row<Bits>::of(p.input, first + mine), first + mine, k, k, InOrder{});
+      choose_and_write(p, chooser_of(mine), Row<Bits>::of(p.input, first + mine), first + mine);
     }
     __syncthreads();
   }
@@ -54,17 +58,17 @@ DEVICE void with_short_runs(const ChooseParams& p) {
 }
 
 template <class Bits>
-DEVICE void across_with_long_runs(const ChooseParams& p) {
+DEVICE void interleaved_with_long_runs(const ChooseParams& p) {
   interleaved<Bits, LongChooser<Bits, true>>(p);
 }
 
 // Only for groups of one warp.
 template <class Bits>
-DEVICE void across_with_short_runs(const ChooseParams& p) {
+DEVICE void interleaved_with_short_runs(const ChooseParams& p) {
   interleaved<Bits, ShortChooser<Bits>>(p);
 }
 
 KERNEL_FOR_EACH_WIDTH(topk_whole_long, ChooseParams, with_long_runs, 1024)
 KERNEL_FOR_EACH_WIDTH(topk_whole_short, ChooseParams, with_short_runs, 1024)
-KERNEL_FOR_EACH_WIDTH(topk_whole_across_long, ChooseParams, across_with_long_runs, 1024)
-KERNEL_FOR_EACH_WIDTH(topk_whole_across_short, ChooseParams, across_with_short_runs, 1024)
+KERNEL_FOR_EACH_WIDTH(topk_whole_interleaved_long, ChooseParams, interleaved_with_long_runs, 1024)
+KERNEL_FOR_EACH_WIDTH(topk_whole_interleaved_short, ChooseParams, interleaved_with_short_runs, 1024)

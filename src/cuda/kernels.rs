@@ -53,8 +53,8 @@ modules! {
     TOPK_TOURNAMENT = "topk_tournament" ["8" "16" "32" "64"];
     TOPK_WHOLE = "topk_whole" [
         "short_8" "short_16" "short_32" "short_64" "long_8" "long_16" "long_32" "long_64"
-        "across_short_8" "across_short_16" "across_short_32" "across_short_64"
-        "across_long_8" "across_long_16" "across_long_32" "across_long_64"
+        "interleaved_short_8" "interleaved_short_16" "interleaved_short_32" "interleaved_short_64"
+        "interleaved_long_8" "interleaved_long_16" "interleaved_long_32" "interleaved_long_64"
     ];
     TOPK_DESCEND = "topk_descend" [
         "short_8" "short_16" "short_32" "short_64" "long_8" "long_16" "long_32" "long_64"
@@ -64,7 +64,8 @@ modules! {
         "short_8" "short_16" "short_32" "short_64" "long_8" "long_16" "long_32" "long_64"
     ];
     TOPK_CHUNKS = "topk_chunks" [
-        "along_8" "along_16" "along_32" "along_64" "across_8" "across_16" "across_32" "across_64"
+        "contiguous_8" "contiguous_16" "contiguous_32" "contiguous_64"
+        "interleaved_8" "interleaved_16" "interleaved_32" "interleaved_64"
     ];
     TOPK_FILTER = "topk_filter" [
         "count_8" "count_16" "count_32" "count_64" "write_8" "write_16" "write_32" "write_64"

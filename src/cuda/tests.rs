@@ -270,10 +270,12 @@ fn selection_pieces(launch: &Launch, size: u64) -> Vec<Piece> {
             let segments = p.input.rows * p.segments.value;
             assert!(module == "topk_filter" || u64::from(launch.blocks) == segments);
             assert!(module == "topk_filter" || p.segments.value <= MOST_PICKED_SEGMENTS.into());
-            let tallies = segments + p.input.rows * p.survivors.tiles;
+            let counts = segments + p.input.rows * p.survivors.tiles;
             let mut pieces = Vec::from(entries(p.entries, p.input.rows, p.results));
-            pieces
-                .extend([(p.thresholds, p.input.rows * size), (p.counts, tallies * u64::from(TALLY_BYTES))]);
+            pieces.extend([
+                (p.thresholds, p.input.rows * size),
+                (p.counts, counts * u64::from(TILE_COUNT_BYTES)),
+            ]);
             pieces.extend(survivor_pieces(p.survivors, &p.input, size));
             pieces
         }

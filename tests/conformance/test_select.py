@@ -25,7 +25,7 @@ CLASSES = [
     ((20, 515), 0),
     ((75, 1502), 0),
     ((9000, 6), 0),
-    ((70_001, 50), 0),  # Two bundles of rows, digit by digit.
+    ((70_001, 50), 0),  # Two row tiles, digit by digit.
 ]
 
 

@@ -59,7 +59,7 @@ def single_blocks(backend):
     count_digits(backend, [((3, 3000), 1, "f16"), ((200, 70), 0, "f16"), ((2, 3000), 1, "f64")])
 
 
-def test_counting_digits_with_one_block_for_each_bundle(gpu_backend):
+def test_counting_digits_with_one_block_for_each_row_tile(gpu_backend):
     force(single_blocks, gpu_backend, "digits")
 
 

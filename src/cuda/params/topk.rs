@@ -8,10 +8,10 @@ pub const LONGEST_CHUNK_PACKETS: u32 = 128;
 pub const STREAM_THREADS: u32 = 256;
 /// The packets that a thread takes at a time when it filters a row.
 pub const FILTER_PACKETS: u32 = 4;
-pub const TALLY_BYTES: u32 = 16;
+pub const TILE_COUNT_BYTES: u32 = 16;
 pub const MOST_PICKED_SEGMENTS: u32 = 512;
 /// What the blocks of a cluster tell each other in a round, besides a 16-bit total for each thread and bin.
-pub const SHEET_BYTES: u32 = 64;
+pub const WARP_SUMS_BYTES: u32 = 64;
 pub const TOURNAMENT_THREADS: u32 = 128;
 pub const LONGEST_TOURNAMENT: u32 = 1024;
 

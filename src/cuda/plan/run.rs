@@ -28,7 +28,7 @@ impl Run {
         keys.div_ceil(self.keys).next_power_of_two().max(32)
     }
 
-    pub fn panel_bytes(&self, threads: u64) -> u64 {
+    pub fn histogram_bytes(&self, threads: u64) -> u64 {
         threads * self.bins * 4
             + u64::from(SCRATCH_HEADER_BYTES)
             + threads / 32 * u64::from(SCRATCH_WARP_BYTES)

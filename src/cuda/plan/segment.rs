@@ -228,7 +228,7 @@ fn medium(p: &mut SegmentParams, dtype: DType, gpu: &Gpu) -> Launch {
 /// The holding kernel's threads, and the shared memory that its groups take in any class.
 fn holding_block(run: &Run, most_chosen: u64, gpu: &Gpu) -> (u64, u64) {
     let group_bytes = |threads: u64| {
-        threads * run.packets * 16 + run.panel_bytes(threads) + 4 * most_chosen.min(threads * run.keys)
+        threads * run.packets * 16 + run.histogram_bytes(threads) + 4 * most_chosen.min(threads * run.keys)
     };
     let block = |threads: u64| (threads, threads / 32 * group_bytes(32));
     let mut threads = u64::from(MOST_HOLDING_THREADS);

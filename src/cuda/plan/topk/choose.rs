@@ -31,9 +31,16 @@ fn log_span(size: u64) -> u32 {
     (u64::from(TILE_PACKETS * 16 * STREAM_THREADS / 32) / size).ilog2()
 }
 
-/// The bound from the chunks' keys usually lets only a few more than k values pass.
-fn most_chosen(problem: &TopK, depth: u32) -> u64 {
-    problem.k + if depth > 0 && problem.sorted { 4 + (problem.k / 4).min(60) } else { 0 }
+/// Sorting can drop the values that a bound lets pass beyond k. The bound from the chunks' keys usually adds a few.
+/// That from the threads' best keys adds up to as many again, so it pays only while counting sorts them.
+fn most_chosen(problem: &TopK, depth: u32, threads: u64) -> u64 {
+    let (k, countable) = (problem.k, (64 * threads).isqrt());
+    match depth {
+        _ if !problem.sorted => k,
+        0 if 2 * k <= countable => countable,
+        0 => k,
+        _ => k + 4 + (k / 4).min(60),
+    }
 }
 
 /// The keys of the level above these.
@@ -84,14 +91,14 @@ impl Choose {
         let (rows, dtype, sms) = (problem.rows.count(), problem.rows.dtype, u64::from(gpu.sms));
         // The chosen positions, room to sort them, and two lists of chunks.
         let position_lists = if depth > 0 || problem.sorted { 2 } else { 1 };
-        let list_bytes =
-            most_chosen(problem, depth) * 2 * position_lists + if depth > 0 { 8 * problem.k } else { 0 };
+        let chunk_bytes = if depth > 0 { 8 * problem.k } else { 0 };
         // With an SM for each row, loading rows together would only leave some idle.
         let interleaved = depth == 0 && rows > sms && rows::are_interleaved(&problem.rows);
         let fit = |run: Run| {
             let (threads, key_bytes) = (run.threads(keys), (keys * dtype.size()).next_multiple_of(128));
+            let list_bytes = most_chosen(problem, depth, threads) * 2 * position_lists + chunk_bytes;
             // Whole lines suit asynchronous copies. An odd number of packets puts interleaved rows in different banks.
-            let bytes = (key_bytes + run.panel_bytes(threads) + list_bytes).next_multiple_of(128)
+            let bytes = (key_bytes + run.histogram_bytes(threads) + list_bytes).next_multiple_of(128)
                 + if interleaved { 16 } else { 0 };
             let wanted = if interleaved {
                 // Enough rows to use whole sectors. A block has barriers for 15 groups of several warps.
@@ -164,7 +171,7 @@ impl Choose {
             } else {
                 0
             },
-            most_chosen: most_chosen(problem, depth) as u32,
+            most_chosen: most_chosen(problem, depth, threads) as u32,
         };
         // A group can work out its own chunks' keys, so that its choosing overlaps the others' reading. That pays
         // for many short rows, and for very long ones that keep the GPU full to the end.
@@ -181,7 +188,7 @@ impl Choose {
             launches.extend(rest.map(|depth| self.write_level(problem, &p, depth, false)));
         }
         let module = if depth == 0 { &kernels::TOPK_WHOLE } else { &kernels::TOPK_DESCEND };
-        let variant = if grouping.interleaved != 0 { "across_" } else { "" };
+        let variant = if grouping.interleaved != 0 { "interleaved_" } else { "" };
         let kernel = module.variant(&[variant, run.name, rows::width(problem.rows.dtype)]);
         // A GPU starts blocks more slowly than it gets through the shortest rows, so each of those takes several.
         let most_blocks = if threads * run.keys <= 256 { 4 * at_once } else { u64::MAX };
@@ -202,10 +209,10 @@ impl Choose {
         let writes_packets = packets >= FEWEST_PACKETS;
         let (variant, spans, blocks) = if depth == 1 && rows::are_interleaved(&problem.rows) {
             let threads = if writes_packets { packets } else { input.rows * self.length(problem, 1) };
-            ("across_", input.rows, threads.div_ceil(STREAM_THREADS.into()))
+            ("interleaved_", input.rows, threads.div_ceil(STREAM_THREADS.into()))
         } else {
             let spans = self.length(problem, depth - 1).div_ceil(1 << log_span(problem.rows.dtype.size()));
-            ("along_", spans, input.rows * spans)
+            ("contiguous_", spans, input.rows * spans)
         };
         let kernel = kernels::TOPK_CHUNKS.variant(&[variant, rows::width(problem.rows.dtype)]);
         let cached = choose.cached | u32::from(depth > 1);

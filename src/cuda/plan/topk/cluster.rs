@@ -29,9 +29,9 @@ impl Cluster {
 
         let blocks = n.div_ceil(threads * run.keys);
         let stretch = n.div_ceil(blocks).next_multiple_of(128);
-        // After the panel: two rounds' sheets, and the chosen positions.
-        let lists = 2 * (u64::from(SHEET_BYTES) + 2 * threads * (run.bins + 1) + problem.k.min(stretch));
-        let shared_bytes = threads * run.packets * 16 + run.panel_bytes(threads) + lists;
+        // After the histogram: two rounds' prefix sums, and the chosen positions.
+        let lists = 2 * (u64::from(WARP_SUMS_BYTES) + 2 * threads * (run.bins + 1) + problem.k.min(stretch));
+        let shared_bytes = threads * run.packets * 16 + run.histogram_bytes(threads) + lists;
         (threads <= 1024 && shared_bytes <= gpu.shared_bytes.into()).then_some(Self {
             blocks,
             threads,

@@ -15,9 +15,9 @@ const SEGMENTS: u64 = 2048;
 /// With survivors a segment has so little to read that all should run at once.
 const PICKED_SEGMENTS: u64 = 384;
 const _: () = assert!(PICKED_SEGMENTS <= MOST_PICKED_SEGMENTS as u64);
-/// A shorter row's tallies could outgrow the workspace.
+/// A shorter row's counts could outgrow the workspace.
 const LEAST_ROW_BYTES: u64 = 4096;
-const TALLY: u64 = TALLY_BYTES as u64;
+const COUNT_BYTES: u64 = TILE_COUNT_BYTES as u64;
 
 pub struct Filter {
     bracket: Bracket,
@@ -56,7 +56,7 @@ fn survivors(problem: &TopK, arena: &mut Arena) -> (SurvivorTable, u64) {
     // A segment counts its values in 32 bits.
     let is_countable = n / (PICKED_SEGMENTS / rows).max(1) < 1 << 31;
     // A short row's last tile may be nearly empty, and would take what the bracket needs.
-    let row_bytes = tiles * (paid * (size + 2) + 1 + TALLY) + 1;
+    let row_bytes = tiles * (paid * (size + 2) + 1 + COUNT_BYTES) + 1;
     if (room as f64) < needed || rows > MAX_BLOCKS || !is_countable || row_bytes > n * size / 11 {
         return (Zeroable::zeroed(), 0);
     }
@@ -75,11 +75,11 @@ impl Filter {
         let misses = Bracket::miss_counter(arena);
         let (survivors, spared) = survivors(problem, arena);
         let picked = if survivors.room > 0 { segments(problem, &survivors).0 + survivors.tiles } else { 0 };
-        let tallies = segments(problem, &Zeroable::zeroed()).0.max(picked);
+        let counts = segments(problem, &Zeroable::zeroed()).0.max(picked);
         Some(Self {
             sort: Sort::new(problem, arena),
             thresholds: arena.take(rows * size),
-            counts: arena.take(rows * tallies * TALLY),
+            counts: arena.take(rows * counts * COUNT_BYTES),
             bracket: Bracket::new(&problem.rows, misses, spared, arena)?,
             survivors,
         })
