@@ -20,7 +20,7 @@ LENGTHS = (3, 7, 15, 31, 101, 1001, 10_001, 100_001, 1_000_001)
 # CuPy takes seconds for a larger window.
 MOST_CUPY_VALUES = 500
 # SciPy's time for each output does not depend on the image, so it gets only as many rows as make about this many values.
-SCIPY_VALUES = 20_000_000
+SCIPY_VALUES = 5_000_000
 # Even those few rows take it minutes for a larger square.
 MOST_CPU_SIDE = 51
 
@@ -61,13 +61,14 @@ def on_gpu() -> Iterator[Cell]:
 
 
 def _least_us(calls: Calls) -> dict[str, float]:
-    """Each call's least time on this thread's own clock. They take turns."""
+    """Each call's least time on this thread's own clock. They take turns, in which a quick one runs several times."""
     least, deadline, rounds = dict.fromkeys(calls, math.inf), time.thread_time() + 0.2, 0
     while rounds < 2 or time.thread_time() < deadline:
         for name, call in calls.items():
-            start = time.thread_time()
-            call()
-            least[name] = min(least[name], (time.thread_time() - start) * 1e6)
+            end_of_turn = time.thread_time() + 0.02
+            while (start := time.thread_time()) < end_of_turn:
+                call()
+                least[name] = min(least[name], (time.thread_time() - start) * 1e6)
         rounds += 1
     return least
 
