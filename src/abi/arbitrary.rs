@@ -101,6 +101,7 @@ fn operation(shape: &[i64], axis: usize) -> impl Strategy<Value = Operation> + u
         one_of(vec![Forward, Backward]),
         one_of(vec![Statistics, Merge, Apply, BackwardReduce, BackwardApply]),
     ];
+    let sides = if shape.len() > 3 { vec![2, 2, 2, 3] } else { vec![3, 3, 5, 7, 9, 11, 15, 31] };
     let max_sms = prop_oneof![6 => Just(0), 3 => 1..200, 1 => any::<i32>()];
     prop_oneof![
         4 => k.clone().prop_map(|k| Operation::TopK { k }),
@@ -109,7 +110,7 @@ fn operation(shape: &[i64], axis: usize) -> impl Strategy<Value = Operation> + u
         2 => q.prop_map(|(count, on_host)| Operation::Quantile { count: count as i32, on_host }),
         5 => (stages, max_sms, magnitude(24))
             .prop_map(|(stage, max_sms, ranks)| Operation::BatchNorm { stage, max_sms, ranks }),
-        1 => prop_oneof![3 => one_of(vec![3, 3, 5, 7, 9, 11, 15, 31]), 2 => magnitude(8), 1 => magnitude(25)]
+        1 => prop_oneof![3 => one_of(sides), 2 => magnitude(8), 1 => magnitude(25)]
             .prop_map(|size| Operation::RankFilter { size }),
         1 => magnitude(25).prop_map(|window| Operation::MovingMedian { window }),
     ]
