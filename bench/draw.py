@@ -124,7 +124,9 @@ def against_window(cells: list[Row]) -> Figure:
         if "floor" in panel[0]:
             lines["floor"] = ([panel[0]["floor"]] * len(panel), FLOOR)
         for label, (times, colour) in lines.items():
-            axes.loglog(sizes, np.divide(panel[0]["outputs"], times), ".-", color=colour, label=label)
+            rates = np.divide(panel[0]["outputs"], times)
+            is_timed = ~np.isnan(rates)
+            axes.loglog(np.array(sizes)[is_timed], rates[is_timed], ".-", color=colour, label=label)
         axes.set(
             xlabel="window's length" if "line" in title else "window's side",
             ylabel="million outputs a second",

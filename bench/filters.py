@@ -15,10 +15,10 @@ import numpy as np
 
 Cell = dict[str, Any]
 Calls = dict[str, Callable[[], Any]]
-SIDES = (3, 5, 7, 9, 11, 15, 21, 31, 51, 101, 301, 1001)
+SIDES = (3, 5, 7, 9, 11, 15, 21, 31, 51, 101, 201, 501)
 LENGTHS = (3, 7, 15, 31, 101, 1001, 10_001, 100_001, 1_000_001)
-# CuPy takes seconds for a larger window.
-MOST_CUPY_VALUES = 500
+# CuPy takes over a second to compile each.
+CUPY_SIZES = (3, 7, 15)
 # SciPy's time for each output does not depend on the image, so it gets only as many rows as make about this many values.
 SCIPY_VALUES = 5_000_000
 # Even those few rows take it minutes for a larger square.
@@ -49,7 +49,7 @@ def on_gpu() -> Iterator[Cell]:
         for size in sizes:
             ours = functools.partial(ferrostat.cupy.median_filter, x, size)
             cell: Cell = {"panel": panel, "x": size, "outputs": x.size, "peers": {}}
-            if size**x.ndim <= MOST_CUPY_VALUES:
+            if size in CUPY_SIZES:
                 peer = functools.partial(ndimage.median_filter, x, size)
                 expected, cell["peers"]["CuPy"] = peer().get(), device_us(peer, 3)
             else:
