@@ -3,6 +3,7 @@
 use super::batchnorm::{self, *};
 use super::filter::{self, *};
 use super::library::ferrostat_workspace_bound;
+use super::segment::{self, *};
 use super::select::{self, *};
 use super::status::*;
 use super::topk::{self, *};
@@ -24,6 +25,9 @@ enum Operation {
     BatchNorm { stage: Stage, max_sms: i32, ranks: i64 },
     RankFilter { size: i64 },
     MovingMedian { window: i64 },
+    SegmentTopK { segments: i64, k: i64 },
+    SegmentMedian { segments: i64 },
+    SegmentQuantile { segments: i64, count: i32, on_host: bool },
 }
 
 #[derive(Clone, Debug)]
@@ -103,6 +107,7 @@ fn operation(shape: &[i64], axis: usize) -> impl Strategy<Value = Operation> + u
     ];
     let sides = if shape.len() > 3 { vec![2, 2, 2, 3] } else { vec![3, 3, 5, 7, 9, 11, 15, 31] };
     let max_sms = prop_oneof![6 => Just(0), 3 => 1..200, 1 => any::<i32>()];
+    let segments = || prop_oneof![8 => magnitude(12), 8 => magnitude(26), 2 => magnitude(49), 1 => -1..1i64];
     prop_oneof![
         4 => k.clone().prop_map(|k| Operation::TopK { k }),
         3 => Just(Operation::Median),
@@ -113,6 +118,14 @@ fn operation(shape: &[i64], axis: usize) -> impl Strategy<Value = Operation> + u
         1 => prop_oneof![3 => one_of(sides), 2 => magnitude(8), 1 => magnitude(25)]
             .prop_map(|size| Operation::RankFilter { size }),
         1 => magnitude(25).prop_map(|window| Operation::MovingMedian { window }),
+        1 => (segments(), prop_oneof![magnitude(8), magnitude(24)])
+            .prop_map(|(segments, k)| Operation::SegmentTopK { segments, k }),
+        1 => prop_oneof![
+            segments().prop_map(|segments| Operation::SegmentMedian { segments }),
+            (segments(), magnitude(7), any::<bool>()).prop_map(|(segments, count, on_host)| {
+                Operation::SegmentQuantile { segments, count: count as i32, on_host }
+            }),
+        ],
     ]
 }
 
@@ -262,6 +275,43 @@ impl Request {
                 // SAFETY: as above, and host q are as many as the descriptor says.
                 unsafe {
                     (ferrostat_quantile_workspace(&desc, bytes), select::check_quantile(&desc, pointers))
+                }
+            }
+            Operation::SegmentTopK { segments, k } => {
+                let desc = descriptor!(self, ferrostat_segment_topk_desc { segments: segments, k: k });
+                let pointers = Some([input, b2, b1, o3]);
+                // SAFETY: as above.
+                unsafe {
+                    (ferrostat_segment_topk_workspace(&desc, bytes), segment::check_topk(&desc, pointers))
+                }
+            }
+            Operation::SegmentMedian { segments } => {
+                let desc = descriptor!(self, ferrostat_segment_median_desc { segments: segments });
+                let pointers = Some([input, b2, b1, o3]);
+                // SAFETY: as above.
+                unsafe {
+                    (ferrostat_segment_median_workspace(&desc, bytes), segment::check_median(&desc, pointers))
+                }
+            }
+            Operation::SegmentQuantile { segments, count, on_host } => {
+                let desc = descriptor!(
+                    self,
+                    ferrostat_segment_quantile_desc {
+                        segments: segments,
+                        interpolation: FERROSTAT_INTERPOLATION_LOWER,
+                        q_count: count,
+                        q_dtype: FERROSTAT_F32,
+                        q_memory: if on_host { FERROSTAT_MEMORY_HOST } else { FERROSTAT_MEMORY_CUDA },
+                    }
+                );
+                let host_q = vec![0.5f32; count as usize];
+                let pointers = Some([input, b2, if on_host { host_q.as_ptr().cast() } else { b3 }, b1, o4]);
+                // SAFETY: as above.
+                unsafe {
+                    (
+                        ferrostat_segment_quantile_workspace(&desc, bytes),
+                        segment::check_quantile(&desc, pointers),
+                    )
                 }
             }
             Operation::RankFilter { size } => {
