@@ -46,6 +46,15 @@ def test_winners_that_crowd_some_stretches(backend, unsorted):
     TopK((n,), 44_000, values=values.round(2), unsorted=unsorted, layout="offset").run(backend)
 
 
+@pytest.mark.parametrize(("n", "k"), [(250, 7), (1000, 15), (2048, 20), (2048, 32), (3000, 32), (4096, 45)])
+def test_bound_from_the_threads_best_keys(backend, n, k):
+    """Each row's best values crowd a shorter stretch, so the bound lets pass from about k to nearly all."""
+    rng = np.random.default_rng(n + k)
+    values = rng.standard_normal((200, n)).round(2)
+    values += 9 * (np.arange(n) < np.geomspace(n, k, 200)[:, None])
+    TopK(values.shape, k, values=values).run(backend)
+
+
 def test_padding_is_not_data(backend):
     results = TopK((5,), 3, values=[0.5, *[-np.inf] * 4]).run(backend)
     assert results["indices"].tolist() == [0, 1, 2]
