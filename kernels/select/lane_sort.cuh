@@ -7,16 +7,11 @@
 // With PAIRS, the halves of each word are keys of two rows.
 template <class Key, bool PAIRS = false>
 struct LaneSort {
-  template <int RUN>
-  static DEVICE void in_thread(Key (&keys)[RUN]) {
-    sort(keys, Compare{});
-  }
-
   // The whole warp calls it, and `part` is this lane's place among the `lanes`. Afterwards their runs follow
   // each other in order.
   template <int RUN>
   static DEVICE void across(Key (&keys)[RUN], u32 lanes, u32 part) {
-    in_thread(keys);
+    sort(keys, Compare{});
 #pragma unroll 1
     for (u32 half = 1; half < lanes; half *= 2) {
       const auto meet = [&](Key mine, Key offered, u32 partner, u32 gap) {

@@ -2,7 +2,7 @@
 // the runs with a bitonic network. The time depends neither on the values nor much on the number of targets.
 // Two rows of narrow keys share the lanes, as the halves of each word.
 
-#include "select/comparators.cuh"
+#include "select/lane_sort.cuh"
 #include "select/targets.cuh"
 
 template <class Bits, int PACKETS>
@@ -24,27 +24,6 @@ class Merge {
 
   // From a thread's first row to its second. Neighbouring rows would put the loads of a warp too far apart.
   const u32 apart = !PAIRS ? 0 : p.loads_pairs ? 1 : 32 >> p.log_lanes;
-
-  static DEVICE Key extreme(bool least, Key a, Key b) {
-    if constexpr (PAIRS) return least ? __vminu2(a, b) : __vmaxu2(a, b);
-    if constexpr (K::WIDTH == 64) return (a < b) == least ? a : b;
-    return least ? min(a, b) : max(a, b);
-  }
-
-  static DEVICE void compare(Key& first, Key& second, int number) {
-    const Key a = first, b = second;
-    if constexpr (K::WIDTH == 64) {
-      // Left to the compiler, the keys are compared twice.
-      ptx::order_pair(first, second, a, b);
-    } else {
-      // The greater key is also the sum less the lesser. As products with a 1 that the compiler cannot see,
-      // that runs on the multipliers, which are idle otherwise.
-      using ptx::add_product;
-      first = extreme(true, a, b);
-      second =
-          number % 3 ? add_product(add_product(b, a, blockDim.y), first, -blockDim.y) : extreme(false, a, b);
-    }
-  }
 
   // The lanes take the row's values in turn. Only those of a run's last packet may not exist.
   DEVICE u32 index_of(u32 i) const { return i << p.log_lanes | part; }
@@ -73,30 +52,6 @@ class Merge {
     K::convert_words(p.input.order, keys);
 #pragma unroll
     for (u32 i = RUN - PER_PACKET; i < RUN; i++) keys[i] = index_of(i) < n ? keys[i] : ~Key{0};
-  }
-
-  // Afterwards, the lanes' runs follow each other in order.
-  DEVICE void sort_row(Key (&keys)[RUN]) const {
-    const auto in_thread = [](Key& a, Key& b, int number) { compare(a, b, number); };
-    sort(keys, in_thread);
-#pragma unroll 1
-    for (u32 half = 1; half < lanes; half *= 2) {
-      const auto meet = [&](Key mine, Key offered, u32 partner, u32 gap) {
-        return extreme(!(part & gap), mine, __shfl_xor_sync(ALL_LANES, offered, partner));
-      };
-      // Each key first meets its mirror image in the other half.
-#pragma unroll
-      for (u32 i = 0; i < RUN / 2; i++) {
-        const Key a = keys[i], b = keys[RUN - 1 - i];
-        keys[i] = meet(a, b, 2 * half - 1, half), keys[RUN - 1 - i] = meet(b, a, 2 * half - 1, half);
-      }
-#pragma unroll 1
-      for (u32 gap = half / 2; gap; gap /= 2) {
-#pragma unroll
-        for (Key& key : keys) key = meet(key, key, gap, gap);
-      }
-      sort<true>(keys, in_thread);
-    }
   }
 
   // Of the first or the second row of a pair.
@@ -133,7 +88,7 @@ class Merge {
     load(row, keys);
 #pragma unroll
     for (u32 i = 0; i < RUN; i++) sorted[i] = keys[i];
-    sort_row(sorted);
+    LaneSort<Key, PAIRS>::across(sorted, lanes, part);
 #pragma unroll
     for (u32 i = 0; i < RUN; i++) shared.sorted[threadIdx.x][i] = sorted[i];
     __syncwarp();
