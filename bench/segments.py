@@ -23,7 +23,7 @@ class Segments:
         noise = torch.randn(count, generator=torch.Generator().manual_seed(count))
         lengths = (self.median_length * torch.exp(self.sigma * noise)).long().to(setup.device)
         offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-        owners = lengths.repeat_interleave()
+        owners = torch.repeat_interleave(lengths)
         x = torch.randn(len(owners), *features, device=setup.device)
         ranks = torch.arange(self.k, device=x.device) if self.k else (lengths[:, None] - 1) // 2
         exists = (ranks >= 0) & (ranks < lengths[:, None])
