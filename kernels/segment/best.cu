@@ -68,7 +68,6 @@ class BestOfRow {
   DEVICE const Element& own_winner() const { return winner; }
 
   DEVICE explicit BestOfRow(const PacketRow<Bits>& row) : row(row) {
-    row.prefetch();
     const u32 outer = row.outer_position(lane_id()), packets = row.packets;
     const Bits outer_value = row[lesser(outer, row.length - 1)];
     Key second;

@@ -60,7 +60,7 @@ DEVICE u32 log_threads_of(u32 medium_class) {
 // Calls select(the group's threads, row). A group looks up a few rows at a time.
 template <class Bits, bool STREAMS, class Select>
 DEVICE void for_each_medium_row(const SegmentParams& p, Select select) {
-  constexpr u32 FEW = 8;
+  constexpr u32 FEW = 4;
   __shared__ ClassRows classes[CLASS_LONE];
   __shared__ MediumRow queues[(STREAMS ? STREAMED_THREADS : MOST_HOLDING_THREADS) / 32][FEW];
   const u32 count = class_of<Bits>(p, p.longest_medium) + 1;

@@ -49,13 +49,13 @@ struct PacketRow {
   DEVICE void for_each_batch(const G& group, Visit visit) const {
 #pragma unroll 1
     for (u32 first = (group.rank() & ~31) * IN_FLIGHT; first < packets; first += group.size * IN_FLIGHT) {
+      // A lane asks for each line of the next batch.
+      const u32 next = first + group.size * IN_FLIGHT + 8 * lane_id();
+      if (p.input.contiguous && lane_id() < 4 * IN_FLIGHT && next < packets)
+        prefetch_l1(address + head * sizeof(Bits) + 16 * next);
       uint4 keys[IN_FLIGHT];
       load(first + lane_id(), keys);
       visit(first + lane_id(), keys);
     }
-  }
-
-  DEVICE void prefetch() const {
-    if (p.input.contiguous && lane_id() == 0) prefetch_l2(address, length * sizeof(Bits));
   }
 };

@@ -93,6 +93,7 @@ struct SearchState {
   u64 nans, pivots[2];
   // No window spans more than 2 ^ key_shift keys.
   u32 key_shift;
+  // Whether it has guessed where some ties end. The sample's guess does not count.
   u32 has_guessed;
   struct {
     Search search;
@@ -131,9 +132,13 @@ struct LongRow {
   u64 number, start, length;
 
   template <class Bits>
+  DEVICE Bits value(const SegmentParams& p, u64 index) const {
+    return __ldg(global<const Bits>(column + (start + index) * p.input.reduced.strides[0]));
+  }
+
+  template <class Bits>
   DEVICE Element element(const SegmentParams& p, u64 index) const {
-    const Bits bits = __ldg(global<const Bits>(column + (start + index) * p.input.reduced.strides[0]));
-    return Element::of(Keys<Bits>::of(p.input.order, bits), index);
+    return Element::of(Keys<Bits>::of(p.input.order, value<Bits>(p, index)), index);
   }
 };
 
@@ -162,14 +167,27 @@ class Searcher {
   // The best of a few elements, each from its own stretch of the row.
   DEVICE Element draw(u32 each) const {
     const u64 stretch = row.length / (SAMPLES * each);
-    Element best{};
-#pragma unroll 4
-    for (u32 i = threadIdx.x; i < SAMPLES * each; i += SAMPLES) {
+    const auto index_of = [&](u32 round) {
+      const u32 i = lesser(round, each - 1) * SAMPLES + threadIdx.x;
       const u32 mixed = (i + 1) * 0x9e3779b1, random = (mixed ^ mixed >> 15) * 0x85ebca6b;
-      const Element drawn = row.element<Bits>(p, i * stretch + __umul64hi(u64{random} << 32, stretch));
-      if (i == threadIdx.x || drawn.key < best.key) best = drawn;
+      return i * stretch + __umul64hi(u64{random} << 32, stretch);
+    };
+    constexpr u32 IN_FLIGHT = 8;
+    Key least = K::LAST;
+    u32 its_round = 0;
+#pragma unroll 1
+    for (u32 first = 0; first < each; first += IN_FLIGHT) {
+      Key keys[IN_FLIGHT];
+#pragma unroll
+      for (u32 i = 0; i < IN_FLIGHT; i++) keys[i] = row.value<Bits>(p, index_of(first + i));
+      K::convert_words(p.input.order, keys);
+#pragma unroll
+      for (u32 i = 0; i < IN_FLIGHT; i++) {
+        if (Bits(keys[i]) < least) its_round = first + i;
+        least = lesser<Key>(least, Bits(keys[i]));
+      }
     }
-    return best;
+    return Element::of(least, index_of(its_round));
   }
 
   // Three standard deviations of a rank in the sample, and a little for the ends.
@@ -308,19 +326,19 @@ class Searcher {
   // `window` is this thread's, and the first.
   DEVICE Step choose_step(Window& window, u64 candidates) const {
     const Search& own = search();
-    if (collects_winners()) {
-      if (own.below + candidates > MOST_COLLECTED) return COUNT;
-      window.first = {};
-      return COLLECT;
-    }
-    if (candidates <= MOST_COLLECTED) return COLLECT;
+    // Winners are collected with all that precedes them.
+    const u64 earlier = collects_winners() ? own.below : 0;
     // If ties are spread evenly, the first few lie at the row's start.
-    const u64 wanted = 2 * (own.rank - own.below) + 64;
-    if (state.has_guessed || state.searches > 1 || !window.has_one_key() || wanted > MOST_COLLECTED / 2)
-      return COUNT;
-    window.last.index = window.first.index + wanted * (window.span() / candidates);
-    state.has_guessed = true;
-    return GUESS;
+    const u64 ties = 2 * (own.rank - own.below) + 64;
+    const bool are_few = earlier + candidates <= MOST_COLLECTED;
+    const bool may_guess = !state.has_guessed && state.searches == 1 && window.has_one_key();
+    if (!are_few) {
+      if (!may_guess || earlier + ties > MOST_COLLECTED * 2 / 3) return COUNT;
+      window.last.index = window.first.index + ties * ((window.span() + 1) / candidates);
+      state.has_guessed = true;
+    }
+    if (collects_winners()) window.first = {};
+    return are_few ? COLLECT : GUESS;
   }
 
   DEVICE void write_answers() const {
@@ -337,7 +355,7 @@ class Searcher {
 
   // Starts the searches for the targets from `first_target` on.
   DEVICE void begin(u32 first_target) const {
-    // The best of 16 elements reaches further towards a small k.
+    // The best of several elements reaches further towards a small k.
     const u32 each = collects_winners() ? lesser<u64>(greater<u64>(row.length / (32 * SAMPLES), 1), 16) : 1;
     found.list[threadIdx.x] = draw(each);
     if (threadIdx.x == 0) {
@@ -383,7 +401,7 @@ class Searcher {
       const Search& only = state.slots[0].search;
       const u64 place = collects_winners() ? last_winner() : only.rank - only.below;
       const bool has_missed = step == GUESS && (found.collected > MOST_COLLECTED || found.collected <= place);
-      if (has_missed && collects_winners()) return go_to(BRACKET);
+      if (has_missed && !state.has_guessed) return go_to(BRACKET);
       if (!has_missed) read_list(sort_elements(block, found.list, found.spare, found.collected));
     }
     __syncthreads();

@@ -28,11 +28,22 @@ class LaneRow {
   const SegmentParams& p;
   const u32 log_lanes, lanes = 1 << log_lanes, part = lane_id() & lanes - 1;
   const u32 length, longest = ~warp_min(~length);
+  const u32 run = run_for(longest, log_lanes);
   Run* const runs;
   // The lanes take the row's values in turn.
   Key keys[RUN] = {};
 
-  DEVICE Key key_at(u32 rank) const { return runs[rank / RUN].keys[rank % RUN]; }
+  // The keys that each lane sorts.
+  static DEVICE u32 run_for(u32 longest, u32 log_lanes) {
+    if (longest <= RUN / 2) return longest <= RUN / 4 ? RUN / 4 : RUN / 2;
+    return longest <= RUN * 3 / 4 << log_lanes ? RUN * 3 / 4 : RUN;
+  }
+
+  // The product divides by a run that several lanes may have.
+  DEVICE Key key_at(u32 rank) const {
+    const u32 lane = rank * (run == RUN ? 65536 / RUN : 65536 / (RUN * 3 / 4) + 1) >> 16;
+    return runs[lane].keys[rank - lane * run];
+  }
 
   // Each lane has up to N values. The worst value fills the rest, and loses its ties by coming later.
   template <u32 N>
@@ -47,7 +58,7 @@ class LaneRow {
     K::convert_words(p.input.order, sorted);
 #pragma unroll
     for (u32 i = 0; i < N; i++) keys[i] = sorted[i] = Bits(sorted[i]);
-    Sort::across(sorted, N == RUN ? lanes : 1, part);
+    Sort::across(sorted, N > RUN / 2 ? lanes : 1, part);
 #pragma unroll
     for (u32 i = 0; i < N; i++) runs[part].keys[i] = sorted[i];
   }
@@ -57,7 +68,7 @@ class LaneRow {
     u32 holders = 0;
 #pragma unroll
     for (u32 i = 0; i < RUN; i++) {
-      if ((i == RUN / 4 || i == RUN / 2) && longest <= i) break;
+      if (i > 0 && i % (RUN / 4) == 0 && i == run) break;
       if (keys[i] == key) holders |= 1 << i;
     }
     const u32 mine = u32(__ffs(holders & ~taken) - 1) << log_lanes | part;
@@ -84,10 +95,12 @@ class LaneRow {
   // The whole warp makes it. `block_runs` has one for each thread.
   DEVICE LaneRow(const SegmentParams& p, u32 log_lanes, u64 address, u32 length, Run* block_runs)
       : p(p), log_lanes(log_lanes), length(length), runs(block_runs + threadIdx.x - part) {
-    if (longest <= RUN / 4) {
+    if (run == RUN / 4) {
       load_and_sort<RUN / 4>(address);
-    } else if (longest <= RUN / 2) {
+    } else if (run == RUN / 2) {
       load_and_sort<RUN / 2>(address);
+    } else if (run < RUN) {
+      load_and_sort<RUN * 3 / 4>(address);
     } else {
       load_and_sort<RUN>(address);
     }
@@ -292,18 +305,30 @@ class Batch {
 template <class Bits>
 DEVICE void pad_winners(const SegmentParams& p) {
   const Results& results = p.results;
+  constexpr u32 IN_FLIGHT = 4;
+  const u64 end = p.input.rows * results.k, step = u64{gridDim.x} * SHORT_THREADS;
 #pragma unroll 1
-  for (u64 at = u64{blockIdx.x} * SHORT_THREADS + threadIdx.x; at < p.input.rows * results.k;
-       at += u64{gridDim.x} * SHORT_THREADS) {
-    const auto [rest, feature] = divide(at, p.features);
-    const auto [number, place] = divide(rest, p.k);
-    const u64 length = Segment::at(p, number).length;
-    if (place == 0 && p.entry_counts)
-      global<u64>(p.entry_counts)[number * p.features.value + feature] =
-          length > p.longest_medium ? length : 0;
-    if (place < length) continue;
-    if (results.values) global<Bits>(results.values)[at] = 0;
-    if (results.indices) store_index(results.indices, results.wide_indices, at, -1);
+  for (u64 first = u64{blockIdx.x} * SHORT_THREADS + threadIdx.x; first < end; first += IN_FLIGHT * step) {
+    u64 lengths[IN_FLIGHT], places[IN_FLIGHT], rows[IN_FLIGHT];
+#pragma unroll
+    for (u32 i = 0; i < IN_FLIGHT; i++) {
+      const u64 at = lesser(first + i * step, end - 1);
+      const auto [rest, feature] = p.features.value > 1 ? divide(at, p.features) : Division{at, 0};
+      const auto [number, place] = divide(rest, p.k);
+      places[i] = place;
+      rows[i] = number * p.features.value + feature;
+      lengths[i] = Segment::at(p, number).length;
+    }
+#pragma unroll
+    for (u32 i = 0; i < IN_FLIGHT; i++) {
+      const u64 at = first + i * step;
+      if (at >= end) break;
+      if (places[i] == 0 && p.entry_counts)
+        global<u64>(p.entry_counts)[rows[i]] = lengths[i] > p.longest_medium ? lengths[i] : 0;
+      if (places[i] < lengths[i]) continue;
+      if (results.values) global<Bits>(results.values)[at] = 0;
+      if (results.indices) store_index(results.indices, results.wide_indices, at, -1);
+    }
   }
 }
 

@@ -110,7 +110,9 @@ modules! {
     ];
     SEGMENT_SHORT = "segment_short" ["8" "16" "32" "64"];
     SEGMENT_BEST = "segment_best" ["8" "16" "32" "64"];
-    SEGMENT_COUNTED = "segment_counted" ["8" "16" "32" "64"];
+    SEGMENT_COUNTED = "segment_counted" [
+        "winners_8" "winners_16" "winners_32" "winners_64" "ranks_8" "ranks_16" "ranks_32" "ranks_64"
+    ];
     SEGMENT_HELD = "segment_held" ["8" "16" "32" "64"];
     SEGMENT_LONG = "segment_long" ["8" "16" "32" "64"];
     BATCHNORM_WHOLE = "batchnorm_whole" [

@@ -51,7 +51,7 @@ SELECTIONS = [
     Median((49, 66_001), axes=(1,), index_dtype="i32"),
     *(WeightedQuantile((2, n), 3) for n in (21, 601, 17_001)),
     SegmentTopK((100_000,), (3, 0, 40, 700, 3000, 20_000, 70_000), k=5),
-    SegmentTopK((30_000,), (3, 0, 40, 700, 3000, 20_000), k=200),
+    *(SegmentTopK((30_000,), (3, 0, 40, 700, 3000, 20_000), k=k) for k in (50, 200)),
     SegmentMedian((100_000,), (3, 0, 40, 700, 3000, 20_000, 70_000), index_dtype="i64"),
 ]
 BATCHNORMS = [

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pytest
 
-from . import data
+from . import data, emulated
 from .job import Case
 from .segments import SegmentMedian, SegmentQuantile, SegmentTopK
 
@@ -81,6 +81,13 @@ def test_medium_rows_of_any_distribution(gpu_backend: Any, values: str) -> None:
         with_lengths(SegmentTopK((), k=k), lengths, dtype=dtype, data=values).run(gpu_backend)
     for case in OPERATIONS[4:7]:
         with_lengths(case, lengths, data=values).run(gpu_backend)
+
+
+def test_a_large_k_of_so_many_rows_that_they_go_in_halves(gpu_backend: Any) -> None:
+    if emulated.CHOSEN:
+        pytest.skip("17 million results take too long here")
+    lengths = (20_000, *(0, 1, 2) * 11_000, 600, 30_000)
+    with_lengths(SegmentTopK((), k=513, index_dtype="i32"), lengths, dtype="i16").run(gpu_backend)
 
 
 def test_many_q(gpu_backend: Any) -> None:

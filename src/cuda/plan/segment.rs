@@ -20,11 +20,14 @@ const LONGEST_SHORT: u64 = 32 * SHORT_RUN as u64;
 const FEW_INDICES: u64 = 8;
 const LONGEST_SHORT_WITH_MANY_INDICES: u64 = 64;
 /// The rows of a short kernel's batch, unless they are too few to fill the GPU.
-const BATCH_ROWS: u64 = 2048;
+const BATCH_ROWS: u64 = 3072;
 /// A medium row is sorted for more targets than this. Each takes its own reads otherwise.
-const MOST_SEARCHED_TARGETS: u64 = 24;
+const MOST_SEARCHED_TARGETS: u64 = 16;
 /// Up to this k, one read of a medium row will do, since few of a warp's lanes hold two winners.
 const MOST_BEST: u64 = 16;
+/// For each SM. Several waves of blocks even out the rows' lengths.
+const BEST_BLOCKS: u64 = 12;
+const COUNTING_BLOCKS: u64 = 24;
 /// A counted row's list may get so many ties beyond its winners.
 const SPARE_CANDIDATES: u64 = 64;
 /// Every card has the shared memory for so many threads of the kernel that holds medium rows.
@@ -208,11 +211,14 @@ fn medium(p: &mut SegmentParams, dtype: DType, gpu: &Gpu) -> Launch {
     let most_rows = p.lists[0].capacity * p.features.value;
     let most_counted = u64::from(COUNTED_LIST_BYTES) / (2 * dtype.size().max(4)) - SPARE_CANDIDATES;
     if k <= most_counted && u64::from(p.targets[0].count) <= MOST_SEARCHED_TARGETS {
-        let is_small = (1..=MOST_BEST).contains(&k);
-        let module = if is_small { &kernels::SEGMENT_BEST } else { &kernels::SEGMENT_COUNTED };
+        let (module, variant, sm_blocks) = match k {
+            0 => (&kernels::SEGMENT_COUNTED, "ranks_", COUNTING_BLOCKS),
+            1..=MOST_BEST => (&kernels::SEGMENT_BEST, "", BEST_BLOCKS),
+            _ => (&kernels::SEGMENT_COUNTED, "winners_", COUNTING_BLOCKS),
+        };
         p.longest_medium = p.longest_lone.min(u16::MAX.into()) as u32;
-        let blocks = most_rows.min(SM_THREADS / u64::from(STREAMED_THREADS) * sms);
-        return Launch::new(module.variant(&[width]), blocks, STREAMED_THREADS, p);
+        let blocks = most_rows.min(sm_blocks * sms);
+        return Launch::new(module.variant(&[variant, width]), blocks, STREAMED_THREADS, p);
     }
     let run = Run::long(dtype);
     let most_held = u64::from(MOST_HOLDING_THREADS) * run.keys;
