@@ -40,18 +40,14 @@ struct LaneSort {
   }
 
   struct Compare {
-    DEVICE void operator()(Key& first, Key& second, int number) const {
+    DEVICE void operator()(Key& first, Key& second, bool by_sum) const {
       const Key a = first, b = second;
       if constexpr (sizeof(Key) == 8) {
         // Left to the compiler, the keys are compared twice.
         ptx::order_pair(first, second, a, b);
       } else {
-        // The greater key is also the sum less the lesser. As products with a 1 that the compiler cannot see,
-        // that runs on the multipliers, which are idle otherwise.
-        using ptx::add_product;
         first = extreme(true, a, b);
-        second = number % 3 ? add_product(add_product(b, a, blockDim.y), first, -blockDim.y)
-                            : extreme(false, a, b);
+        second = by_sum ? greater_by_sum(a, b, first) : extreme(false, a, b);
       }
     }
   };
