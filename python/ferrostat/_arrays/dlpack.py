@@ -81,6 +81,7 @@ def host_view(value: object) -> NDArray[Any]:
     if not producer.is_bfloat16:
         return view
     try:
-        return view.view(importlib.import_module("ml_dtypes").bfloat16)
+        bfloat16: np.dtype[Any] = np.dtype(importlib.import_module("ml_dtypes").bfloat16)
     except ImportError:
         raise ImportError("NumPy's bfloat16 comes from ml_dtypes; pip install ml_dtypes") from None
+    return view.view(bfloat16)
