@@ -121,7 +121,8 @@ struct Outcome<false> {
 
   template <class Real>
   static DEVICE Outcome of(const NormParams& p, const Inputs&, const Moments& m, double share) {
-    const double deviations = m.deviations(share), variance = deviations * share;
+    const double deviations = m.deviations(share);
+    const double variance = deviations * share;
     return {m.count, variance, deviations, Statistics::of(p, m.mean(share), variance)};
   }
 

@@ -89,11 +89,13 @@ DEVICE double unit_of(const NormParams& p, u32 channel, Tensor tensor) {
 
 // From sums of the values times `unit`.
 DEVICE Outcome<false> unscaled(const NormParams& p, const Moments& total, double unit) {
-  const double share = total.share(), deviation = sqrt(total.deviations(share) * share) / unit;
+  const double share = total.share();
+  const double deviation = sqrt(total.deviations(share) * share) / unit;
   const double with_eps = hypot(deviation, sqrt(p.eps));
   const Statistics statistics{total.mean(share) / unit, with_eps == 0 ? 0 : 1 / with_eps};
   // Where float64 cannot hold the sum of squares, a record has minus the deviation.
-  const double variance = deviation * deviation, deviations = variance * total.count;
+  const double variance = deviation * deviation;
+  const double deviations = variance * total.count;
   const bool is_lost = isinf(deviations) || (variance < 0x1p-1022 && deviation != 0);
   return {total.count, variance, is_lost ? -deviation : deviations, statistics};
 }
@@ -127,7 +129,8 @@ DEVICE Outcome<false> exact_merge(const NormParams& p, u32 channel) {
   for (u32 rank = 0; rank < p.ranks; rank++) {
     const Record record(p, p.records_in, rank);
     if (*record.count == 0) continue;
-    const double count = *record.count, scaled = record.second[channel] * unit;
+    const double count = *record.count;
+    const double scaled = record.second[channel] * unit;
     total.add({count, record.first[channel] * unit, 0, scaled < 0 ? scaled * scaled * count : scaled * unit});
     total = total.centred();
   }

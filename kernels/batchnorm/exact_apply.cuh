@@ -64,7 +64,7 @@ DEVICE void apply_exactly(const NormParams& p, const Place& at, OfLane of_lane) 
 template <class T, class At, bool BACKWARD, int ITEMS, class TotalsOf>
 DEVICE void apply_share_exactly(const NormParams& p, const Share& share, TotalsOf totals_of) {
   const auto of_lane = [&](int lane) {
-    const u32 channel = share.unfolded(p, At::channel_of(p, share.slice, lane)).remainder;
+    const u32 channel = share.unfolded(p, At::channel_of(p, share, lane)).remainder;
     return ChannelTotals{channel, totals_of(channel)};
   };
 #pragma unroll 1

@@ -1,10 +1,32 @@
-// How the blocks that share a slice add up their sums. A slot starts out blank, one block fills it, and its
-// readers poll it. Each word shows by itself whether it has arrived, so the exchange needs no fence, and a
-// hop costs one write and one read of L2.
+// How the blocks that share a channel add up their sums, always in the same order.
 #pragma once
 
 #include "batchnorm/tile.cuh"
+#include "common/cluster.cuh"
 
+// Within a cluster. A channel's clerk has an entry for each block in shared memory, `step` apart, and gets
+// the total. All threads call it, and have arrived at the cluster's barrier once, to say that they can take
+// sums.
+template <class Sums>
+DEVICE Sums add_up_cluster(Sums* entries, u32 step, u32 part, u32 parts, bool is_clerk, const Sums& own) {
+  cluster_wait();
+  if (is_clerk) {
+#pragma unroll 1
+    for (u32 block = 0; block < parts; block++) store_to_block(entries + part * step, block, own);
+  }
+  cluster_arrive();
+  cluster_wait();
+  Sums total{};
+  if (is_clerk) {
+#pragma unroll 1
+    for (u32 block = 0; block < parts; block++) total.add(entries[block * step]);
+  }
+  return total;
+}
+
+// Through global memory. An earlier launch clears a slot, one block fills it, and its readers poll it. Each
+// word shows by itself whether it has arrived, so the exchange needs no fence, and a hop costs one write and
+// one read of L2. A block that is alone fills its slots before it reads them, so they need no clearing.
 template <bool BACKWARD>
 class Exchange {
   using Sums = NarrowMoments<BACKWARD>;
@@ -14,15 +36,6 @@ class Exchange {
       : channels(share.channels),
         parts(p.tiling.parts),
         slots(p.slots + u64{share.first_channel} * (parts + SHARED_SLOTS) * EXCHANGE_SLOT_BYTES) {}
-
-  // Blanks all slots, in an earlier launch. A block that has its slices to itself fills its slots before it
-  // reads them, and needs no such launch.
-  static DEVICE void clear(const NormParams& p) {
-    const u64 count = u64{p.channels} * (p.tiling.parts + SHARED_SLOTS);
-    const u32 first = blockIdx.x * NORM_THREADS + threadIdx.x;
-    for (u64 i = first; i < count; i += gridDim.x * NORM_THREADS)
-      ptx::store_relaxed(p.slots + i * EXCHANGE_SLOT_BYTES, BLANK, BLANK);
-  }
 
   DEVICE void offer(u32 channel, u32 part, const Sums& sums) const { fill(slot(channel, part), sums); }
 
@@ -49,8 +62,6 @@ class Exchange {
   DEVICE Pair announced(u32 channel) const { return await<Pair>(slot(channel, parts + 1)); }
 
  private:
-  // A NaN, or two narrow ones, which `fill` never writes.
-  static constexpr u64 BLANK = ~u64{0};
   const u32 channels, parts;
   const u64 slots;
 
@@ -63,10 +74,11 @@ class Exchange {
     return slots + (channel * (parts + SHARED_SLOTS) + part) * EXCHANGE_SLOT_BYTES;
   }
 
+  // A slot holds the words' complements. That of 0 is a NaN, or two narrow ones, and another NaN stands in.
   template <class Content>
   static DEVICE void fill(u64 slot, const Content& content) {
     const Words words = bit_cast<Words>(content);
-    ptx::store_relaxed(slot, lesser(words.first, BLANK - 1), lesser(words.second, BLANK - 1));
+    ptx::store_relaxed(slot, greater<u64>(~words.first, 1), greater<u64>(~words.second, 1));
   }
 
   template <class Content>
@@ -74,7 +86,7 @@ class Exchange {
     Words words;
     do {
       ptx::load_relaxed(slot, words.first, words.second);
-    } while (words.first == BLANK || words.second == BLANK);
-    return bit_cast<Content>(words);
+    } while (words.first == 0 || words.second == 0);
+    return bit_cast<Content>(Words{~words.first, ~words.second});
   }
 };

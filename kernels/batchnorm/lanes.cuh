@@ -90,7 +90,7 @@ struct Lanes {
   // Takes each lane's coefficients from those of the slice's channels.
   DEVICE void adopt(const NormParams& p, const Share& share, Table& channels) {
 #pragma unroll
-    for (int i = 0; i < LANES; i++) k[i] = channels[At::channel_of(p, share.slice, i)];
+    for (int i = 0; i < LANES; i++) k[i] = channels[At::channel_of(p, share, i)];
   }
 
   DEVICE void clear_sums() {
@@ -100,21 +100,26 @@ struct Lanes {
     for (int i = 0; i < LANES; i++) sum[i] = squares[i] = 0;
   }
 
-  // All threads of the block call it, with `scratch` free. It is free again on return.
+  // The backward sums need the forward pass's coefficients. All threads call it, with `scratch` free.
+  static DEVICE void look_up_channels(const NormParams& p, const Share& share, Scratch& scratch) {
+    if (!BACKWARD) return;
+#pragma unroll 1
+    for (u32 c = threadIdx.x; c < share.channels; c += NORM_THREADS) {
+      const Inputs in(p, share.unfolded(p, c).remainder);
+      scratch.channels[c] =
+          FUSIONS != Fusions::NONE ? Channel::forward(in, Statistics::given(p, in)) : Channel{Real(in.mean)};
+    }
+  }
+
+  // Then they call this, which frees `scratch` again.
   DEVICE void begin_sums(const NormParams& p, const Share& share, Scratch& scratch) {
     clear_sums();
 #pragma unroll
     for (int i = 0; i < LANES; i++) k[i].mean = 0;
-    if constexpr (BACKWARD) {
-      for (u32 c = threadIdx.x; c < share.channels; c += NORM_THREADS) {
-        const Inputs in(p, share.unfolded(p, c).remainder);
-        scratch.channels[c] = FUSIONS != Fusions::NONE ? Channel::forward(in, Statistics::given(p, in))
-                                                       : Channel{Real(in.mean)};
-      }
-      __syncthreads();
-      adopt(p, share, scratch.channels);
-      __syncthreads();
-    }
+    if (!BACKWARD) return;
+    __syncthreads();
+    adopt(p, share, scratch.channels);
+    __syncthreads();
   }
 
   // The output's gradient, taken back through the activation.
@@ -200,13 +205,16 @@ struct Lanes {
     for (int i = 0; i < LANES; i++) {
       const Real count = counts[IS_RAGGED ? i : 0];
       if (count == 0 || !isfinite(squares[i])) continue;
-      const Real shift = k[i].mean + sum[i] * __fdividef(1, count), apart = shift - k[i].mean;
+      const Real shift = k[i].mean + sum[i] * __fdividef(1, count);
+      const Real apart = shift - k[i].mean;
       const Real rest = fma(-count, apart, sum[i]);
-      k[i].mean = shift, squares[i] = fma(-apart, sum[i] + rest, squares[i]), sum[i] = rest;
+      k[i].mean = shift;
+      squares[i] = fma(-apart, sum[i] + rest, squares[i]);
+      sum[i] = rest;
     }
   }
 
-  // Adds up the block's sums, and calls emit(channel within the slice, total) once for each channel.
+  // Adds up the block's sums, and calls emit(channel within the slice, total) once for each that it meets.
   template <class Emit>
   DEVICE void merge_block(const NormParams& p, const Share& share, Scratch& scratch, Emit emit) {
     if constexpr (HAS_TAIL) {
@@ -227,14 +235,16 @@ struct Lanes {
       if constexpr (!BACKWARD && sizeof(Real) == 8) sums = sums.centred();
       return sums;
     };
-    const auto fetch = [&](u32 channel, u32 entry) {
-      const u32 i = At::lane_of(p, share.slice, channel, entry);
+    const Share::Met met = share.met(p);
+    const auto fetch = [&](u32 c, u32 entry) {
+      const u32 i = At::lane_of(p, share, met.first + c, entry);
+      if (i == NO_LANE) return Sums{};
       const u32 count = scratch.counts[i * COUNTS / LANES];
       return settled({Real((count & 0xffffff) + (count >> 24 + i % LANES & 1)),
                       BACKWARD ? 0 : scratch.shift[i], scratch.sum[i], scratch.squares[i]});
     };
-    merge_channels(share.channels, At::entries(p), fetch,
-                   [&](u32 channel, const Sums& total) { emit(channel, settled(total)); });
+    merge_channels(met.count, At::entries(p), fetch,
+                   [&](u32 c, const Sums& total) { emit(met.first + c, settled(total)); });
   }
 
   template <class Fusion, class Place>

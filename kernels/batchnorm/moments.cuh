@@ -33,7 +33,8 @@ struct alignas(16) Moments {
   // inputs, so their sums are centred before each merge.
   DEVICE Moments centred() const {
     if (count == 0 || !isfinite(squares)) return *this;
-    const double apart = (shift + sum * share()) - shift, rest = sum - count * apart;
+    const double apart = (shift + sum * share()) - shift;
+    const double rest = sum - count * apart;
     return {count, shift + apart, rest, squares - apart * (sum + rest)};
   }
 
@@ -41,10 +42,13 @@ struct alignas(16) Moments {
   DEVICE void add_lanes(u32 lanes) {
     if (lanes == 1) return;
     // About the first shift among them, the sums simply add.
-    const u32 first = lane_id() & ~(lanes - 1), filled = __ballot_sync(ALL_LANES, count != 0) >> first;
+    const u32 first = lane_id() & ~(lanes - 1);
+    const u32 filled = __ballot_sync(ALL_LANES, count != 0) >> first;
     Moments total{1, __shfl_sync(ALL_LANES, shift, first + __ffs(filled) - 1)};
     total.add(*this);
-    shift = total.shift, sum = total.sum, squares = total.squares;
+    shift = total.shift;
+    sum = total.sum;
+    squares = total.squares;
 #pragma unroll 1
     for (u32 distance = 1; distance < lanes; distance *= 2) {
       count += __shfl_down_sync(ALL_LANES, count, distance);
@@ -84,7 +88,8 @@ struct alignas(16) NarrowMoments {
     if (lanes == 1) return;
     float joint_count = count;
     if (!BACKWARD) {
-      const u32 first = lane_id() & ~(lanes - 1), filled = __ballot_sync(ALL_LANES, count != 0) >> first;
+      const u32 first = lane_id() & ~(lanes - 1);
+      const u32 filled = __ballot_sync(ALL_LANES, count != 0) >> first;
       const float any_shift = __shfl_sync(ALL_LANES, shift, first + __ffs(filled) - 1);
       if (count == 0) shift = any_shift;
       float joint_sum = sum_about(any_shift);
@@ -123,28 +128,29 @@ struct alignas(16) NarrowMoments {
 };
 
 // For each of `channels`, adds up fetch(channel, 0..entries) and calls emit(channel, total) in one thread.
-// All threads of the block call it, with a barrier between two calls.
+// A subgroup of threads shares each channel. All threads of the block call it, with a barrier between two
+// calls.
 template <class Fetch, class Emit>
 DEVICE void merge_channels(u32 channels, u32 entries, Fetch fetch, Emit emit) {
   using Sums = decltype(fetch(0, 0));
   __shared__ Sums of_warp[NORM_THREADS / 32];
   const u32 most = greater<int>(bit_width(NORM_THREADS - 1) - bit_width(channels - 1), 0);
-  const u32 log_crew = lesser(most, bit_width(entries - 1));
-  const u32 crew = 1 << log_crew, member = threadIdx.x & crew - 1;
+  const u32 log_subgroup = lesser(most, bit_width(entries - 1));
+  const u32 subgroup = 1 << log_subgroup, member = threadIdx.x & subgroup - 1;
 #pragma unroll 1
-  for (u32 first = 0; first < channels; first += NORM_THREADS >> log_crew) {
-    const u32 channel = first + (threadIdx.x >> log_crew);
+  for (u32 first = 0; first < channels; first += NORM_THREADS >> log_subgroup) {
+    const u32 channel = first + (threadIdx.x >> log_subgroup);
     Sums total{};
     if (channel < channels) {
 #pragma unroll 1
-      for (u32 entry = member; entry < entries; entry += crew) total.add(fetch(channel, entry));
+      for (u32 entry = member; entry < entries; entry += subgroup) total.add(fetch(channel, entry));
     }
-    total.add_lanes(lesser(crew, 32u));
-    if (crew > 32) {
+    total.add_lanes(lesser(subgroup, 32u));
+    if (subgroup > 32) {
       if (lane_id() == 0) of_warp[warp_id()] = total;
       __syncthreads();
-      total = member < crew / 32 ? of_warp[warp_id() + member] : Sums{};
-      total.add_lanes(crew / 32);
+      total = member < subgroup / 32 ? of_warp[warp_id() + member] : Sums{};
+      total.add_lanes(subgroup / 32);
     }
     if (member == 0 && channel < channels) emit(channel, total);
   }

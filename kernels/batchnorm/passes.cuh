@@ -29,10 +29,11 @@ struct Pass {
 
   static DEVICE u32 turns(const NormParams& p) { return p.tiling.slices * p.tiling.parts; }
 
-  // Neighbouring blocks take neighbouring slices, which lie side by side in memory.
+  // Neighbouring blocks take neighbouring strips and slices, which lie side by side in memory.
   static DEVICE Share share_at(const NormParams& p, u32 turn) {
     const u32 work = p.reversed ? turns(p) - 1 - turn : turn;
-    return Share(p, work % p.tiling.slices, work / p.tiling.slices);
+    const u32 row = work / p.tiling.strips, band = row / p.tiling.slices;
+    return Share(p, row - band * p.tiling.slices, band * p.tiling.strips.value + work % p.tiling.strips);
   }
 
   // Leaves each block's sums in its slots, or, where a block has a slice to itself, concludes the channels.
@@ -44,6 +45,7 @@ struct Pass {
       const Share share = share_at(p, turn);
       const bool has_work = At::has_work(p, share);
       State state;
+      State::look_up_channels(p, share, scratch);
       state.begin_sums(p, share, scratch);
       for (u32 group = 0; group < p.tiling.groups; group++) {
         load(p, share, group, has_work, false);
@@ -56,13 +58,17 @@ struct Pass {
         state.template recentre_after<ITEMS>(group, p.tiling.groups);
       }
       const u32 parts = p.tiling.parts, folds = p.tiling.folds;
+      const auto slot = [&](u32 c) -> Moments& {
+        const auto [fold, channel] = share.unfolded(p, c);
+        return global<Moments>(p.slots)[(channel * folds + fold) * parts + share.part];
+      };
+      share.for_each_absent(p, [&](u32 c) { slot(c) = {}; });
       Conclusion<T, BACKWARD> conclusion;
       state.merge_block(p, share, scratch, [&](u32 c, const Moments& total) {
-        const auto [fold, channel] = share.unfolded(p, c);
         if (parts * folds == 1) {
           conclusion.add(p, share.first_channel, c, total);
         } else {
-          global<Moments>(p.slots)[(channel * folds + fold) * parts + share.part] = total;
+          slot(c) = total;
         }
       });
       conclusion.close(p, share.first_channel, share.channels);

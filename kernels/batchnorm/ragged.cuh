@@ -10,7 +10,6 @@ struct RaggedPlace {
   static constexpr bool IS_DENSE = false, IS_RAGGED = true, MAY_BE_MASKED = true;
   static constexpr u32 ALL = (1 << LANES) - 1;
   using Value = Packet<T, LANES>;
-  using Index = u32;
 
   u32 offset, row;
   // The place of lane 0 in the slice's row, and the lanes that are inside that row.
@@ -24,9 +23,9 @@ struct RaggedPlace {
   }
 
   // Where a slice has several channels, all rows of a thread have the same lead.
-  static DEVICE u32 channel_of(const NormParams& p, u32 slice, u32 lane) {
+  static DEVICE u32 channel_of(const NormParams& p, const Share& share, u32 lane) {
     const u32 row = threadIdx.x / p.tiling.width, column = threadIdx.x % p.tiling.width;
-    const u32 place = greater<int>(column * LANES + lane - lead(p, slice, row), 0);
+    const u32 place = greater<int>(column * LANES + lane - lead(p, share.slice, row), 0);
     return lesser(place / p.tiling.run, p.tiling.slice_channels.value - 1);
   }
 
@@ -37,10 +36,10 @@ struct RaggedPlace {
     return p.tiling.loaders / p.tiling.width * p.tiling.run.value;
   }
 
-  static DEVICE u32 lane_of(const NormParams& p, u32 slice, u32 channel, u32 entry) {
+  static DEVICE u32 lane_of(const NormParams& p, const Share& share, u32 channel, u32 entry) {
     if (p.tiling.slice_channels.value == 1) return entry;
     const u32 row = entry / p.tiling.run, run = p.tiling.run.value;
-    return row * (p.tiling.width.value * LANES - run) + lead(p, slice, row) + channel * run + entry;
+    return row * (p.tiling.width.value * LANES - run) + lead(p, share.slice, row) + channel * run + entry;
   }
 
   DEVICE RaggedPlace() {}

@@ -42,7 +42,10 @@ DEVICE void relayout(const RelayoutParams& p) {
     u64 from = p.from + offset_of(p.from_planes, plane) + column * p.from_column + row * p.from_row;
     Bits values[ITEMS];
 #pragma unroll
-    for (u32 i = 0; i < ITEMS; i++, from += step) values[i] = i < read ? __ldca(global<const Bits>(from)) : 0;
+    for (u32 i = 0; i < ITEMS; i++) {
+      values[i] = i < read ? __ldca(global<const Bits>(from)) : 0;
+      from += step;
+    }
     if (p.transposes) {
 #pragma unroll
       for (u32 i = 0; i < ITEMS; i++)
@@ -56,8 +59,9 @@ DEVICE void relayout(const RelayoutParams& p) {
     u64 to = p.to + offset_of(p.to_planes, plane) + (left + along.place) * sizeof(Bits) +
              (top + along.first_line) * p.to_row;
 #pragma unroll
-    for (u32 i = 0; i < ITEMS; i++, to += along.line_step * p.to_row) {
+    for (u32 i = 0; i < ITEMS; i++) {
       if (i < written) __stwb(global<Bits>(to), values[i]);
+      to += along.line_step * p.to_row;
     }
   }
 }

@@ -27,7 +27,7 @@ class Resident {
   const NormParams& p;
   const u32 groups = p.tiling.groups, ring = p.ring_groups;
   // The packets between one group of a share and the next.
-  const u32 group_step = p.tiling.parts * ITEMS * p.tiling.loaders;
+  const u32 group_step = p.tiling.bands * ITEMS * p.tiling.loaders;
   // The oldest group in the ring.
   u32 head = 0;
   uint4 kept[KEPT][GROUP_PACKETS];
@@ -38,9 +38,11 @@ class Resident {
     u32 origin, first, packets;
   };
 
-  DEVICE Work work_of(const Turn& turn) const {
-    const Share share(p, turn.slice, turn.part);
-    const u32 first = share.part * ITEMS * p.tiling.loaders + threadIdx.x;
+  DEVICE Work work_of(const Share& share) const {
+    // Threads change places by whole rows, such that a warp's packets start with a cache line.
+    const u32 start = share.band * p.band_step;
+    const u32 moved = threadIdx.x + (p.line_period.value - start % p.line_period) % p.line_period;
+    const u32 first = start + (moved < p.tiling.loaders ? moved : moved - p.tiling.loaders);
     return {share.origin, first, At::has_work(p, share) ? u32(p.tiling.packets) : 0};
   }
 
@@ -58,7 +60,7 @@ class Resident {
     Places result;
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) {
-      const u32 packet = work.first + group * group_step + i * p.tiling.loaders;
+      const u32 packet = work.first + group * group_step + i * p.item_step;
       result.at[i] = At(p, work.origin, packet, packet < work.packets);
     }
     return result;
@@ -207,22 +209,10 @@ class Resident {
     }
   }
 
-  // A block writes its parts of a slice from the newest down. This is what it works on after part `i`.
-  DEVICE Work work_after(const Turns& turns, u32 i) const {
-    return work_of(i == 0 ? turns.current : Turn{turns.slice, turns.parts[i - 1]});
-  }
-
   // Spares the channels' parameters a miss after the exchange.
   DEVICE void prefetch_parameters(const Share& share) const {
-    for (u32 c = threadIdx.x; c < share.channels; c += NORM_THREADS) {
-      const u32 channel = share.first_channel + c;
-      const auto prefetch = [&](const ArrayPair& arrays, u64 i) {
-        if (arrays.first) prefetch_l2(arrays.first + i * arrays.first_size);
-        if (arrays.second) prefetch_l2(arrays.second + i * arrays.second_size);
-      };
-      prefetch(p.parameters, channel % p.sample_channels);
-      prefetch(p.given, channel);
-    }
+    for (u32 c = threadIdx.x; c < share.channels; c += NORM_THREADS)
+      prefetch_inputs(p, share.first_channel + c);
   }
 
   // Starts to copy some of a share's first groups into the ring.
@@ -297,6 +287,49 @@ class Resident {
     return any_in_block<T>(any_left_range);
   }
 
+  // Starts to copy the block's first share, and signs for it. Returns false if another block has taken it.
+  DEVICE bool start(Work& work, Turns& turns, Scratch& scratch) {
+    const Turn first = Turns::first_turn(p);
+    const Share share(p, first.slice, first.part);
+    work = work_of(share);
+    // The launch that clears the roll has waited for the input. What the block waits for must not queue
+    // behind a full ring.
+    if (!p.roll) follow_previous_launch();
+    fill(work, 0, 1);
+    if (p.roll) {
+      State::look_up_channels(p, share, scratch);
+      follow_previous_launch();
+    }
+    const u32 signatures = threadIdx.x == 0 ? Turns::sign_in(p) : 0;
+    fill(work, 1, ring);
+    advance_counter(p);
+    if (threadIdx.x == 0) turns.begin(p, signatures);
+    return !__syncthreads_or(signatures);
+  }
+
+  // Teams that are out of step use the memory while the others exchange their sums.
+  DEVICE void stagger() const {
+    constexpr u32 CYCLES_PER_NANOSECOND = 2;
+    const u32 cycles = Turns::first_turn(p).slice * p.stagger_nanoseconds * CYCLES_PER_NANOSECOND;
+    for (const i64 end = clock64() + cycles; clock64() < end;) continue;
+  }
+
+  // Writes the block's parts of a slice, and starts on its next share.
+  DEVICE void write(Work& work, const Turns& turns, Scratch& scratch) {
+    u32 i = turns.count;
+#pragma unroll 1
+    for (bool is_held = true; i-- > 0; is_held = false) {
+      const Share share(p, turns.slice, turns.parts[i]);
+      state.adopt(p, share, scratch.channels);
+      const Work next = work_of(turns.share_after(p, i));
+      __syncthreads();
+      if (i == 0) State::look_up_channels(p, turns.share(p), scratch);
+      apply(work, is_held, next);
+      work = next;
+      if (p.tiling.tail) state.apply_tail(p, Share(p, turns.slice, turns.parts[i]));
+    }
+  }
+
   // Far enough to cover DRAM's latency.
   static constexpr u32 EXTRAS_AHEAD = 2;
 
@@ -307,44 +340,38 @@ class Resident {
     __shared__ Scratch scratch;
     __shared__ Turns turns;
     const bool is_leader = threadIdx.x == 0;
-    const Turn first = Turns::first_turn(p);
-    Work work = work_of(first);
-    // `prepare` has waited for the input already. The signature must not queue behind a full ring.
-    if (!p.sheets) follow_previous_launch();
-    fill(work, 0, 1);
-    if (p.sheets) follow_previous_launch();
-    const u32 signatures = is_leader ? Turns::sign_in(p) : 0;
-    fill(work, 1, ring);
-    advance_counter(p);
-    if (is_leader) turns.begin(p, signatures);
+    Work work;
+    bool is_fetched = start(work, turns, scratch);
+    bool has_channels = is_fetched && p.roll;
     // A block that comes late drops what it has fetched.
-    bool is_fetched = !__syncthreads_or(signatures);
     if (!is_fetched) await_copies<0>();
+    if (p.stagger_nanoseconds) stagger();
 
 #pragma unroll 1
     while (turns.current.slice < p.tiling.slices) {
       if (__builtin_expect(!is_fetched, 0)) {
-        work = work_of(turns.current);
+        work = work_of(turns.share(p));
         fill(work, 0, ring);
       }
-      prefetch_parameters(turns.share(p));
+      if (!has_channels) State::look_up_channels(p, turns.share(p), scratch);
+      if (!BACKWARD) prefetch_parameters(turns.share(p));
       state.begin_sums(p, turns.share(p), scratch);
       sum(work);
 
       const Share share = turns.share(p);
       const u32 roll = is_leader ? turns.glance(p) : 0;
-      const Turn in_step{share.slice + p.teams.value, share.part};
-      if (in_step.slice < p.tiling.slices) prefetch(work_of(in_step));
+      const Share in_step(p, share.slice + p.teams.value, share.part);
+      if (in_step.channels) prefetch(work_of(in_step));
+      if (BACKWARD) prefetch_parameters(in_step);
       const Exchange<BACKWARD> exchange(p, share);
-      state.merge_block(p, share, scratch,
-                        [&](u32 c, const Sums& sums) { exchange.offer(c, share.part, sums); });
+      const auto offer = [&](u32 c, const Sums& sums) { exchange.offer(c, share.part, sums); };
+      share.for_each_absent(p, [&](u32 c) { offer(c, Sums{}); });
+      state.merge_block(p, share, scratch, offer);
       if (is_leader) turns.advance(p, roll);
       __syncthreads();
-      is_fetched = false;
+      is_fetched = has_channels = false;
       if (turns.current.slice == share.slice) continue;
 
-      u32 i = turns.count - 1;
-      Work next = work_after(turns, i);
       if (__builtin_expect(resolve(share, turns, scratch), 0)) {
         apply_exactly(p, turns, scratch);
         // Tells the compiler that the call need not save them.
@@ -352,41 +379,21 @@ class Resident {
         __syncthreads();
         continue;
       }
-      state.adopt(p, share, scratch.channels);
-      __syncthreads();
-#pragma unroll 1
-      for (bool is_held = true;; is_held = false) {
-        apply(work, is_held, next);
-        work = next;
-        if (i == 0) break;
-        next = work_after(turns, --i);
-      }
-      if (p.tiling.tail && turns.has_first) state.apply_tail(p, Share(p, turns.slice, 0));
-      is_fetched = true;
+      write(work, turns, scratch);
+      is_fetched = has_channels = true;
     }
   }
 };
-
-// The launch before the resident kernel, where blocks share slices.
-template <bool BACKWARD>
-DEVICE void prepare(const NormParams& p) {
-  follow_previous_launch();
-  Turns::clear(p);
-  Exchange<BACKWARD>::clear(p);
-}
 
 #define RESIDENT_KERNEL(module, name, ...)                                                             \
   extern "C" __global__ void __launch_bounds__(NORM_THREADS, 1) module##_##name(PARAMS NormParams p) { \
     Resident<__VA_ARGS__>(p).run();                                                                    \
   }
 
-#define RESIDENT_KERNELS(module, backward)                                                           \
-  extern "C" __global__ void __launch_bounds__(NORM_THREADS) module##_prepare(PARAMS NormParams p) { \
-    prepare<backward>(p);                                                                            \
-  }                                                                                                  \
-  RESIDENT_KERNEL(module, f16, __half, backward, false)                                              \
-  RESIDENT_KERNEL(module, f16_fused, __half, backward, true)                                         \
-  RESIDENT_KERNEL(module, bf16, __nv_bfloat16, backward, false)                                      \
-  RESIDENT_KERNEL(module, bf16_fused, __nv_bfloat16, backward, true)                                 \
-  RESIDENT_KERNEL(module, f32, float, backward, false)                                               \
+#define RESIDENT_KERNELS(module, backward)                           \
+  RESIDENT_KERNEL(module, f16, __half, backward, false)              \
+  RESIDENT_KERNEL(module, f16_fused, __half, backward, true)         \
+  RESIDENT_KERNEL(module, bf16, __nv_bfloat16, backward, false)      \
+  RESIDENT_KERNEL(module, bf16_fused, __nv_bfloat16, backward, true) \
+  RESIDENT_KERNEL(module, f32, float, backward, false)               \
   RESIDENT_KERNEL(module, f32_fused, float, backward, true)

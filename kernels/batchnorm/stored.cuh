@@ -55,6 +55,16 @@ struct StoredInputs {
         spread(p.given.second, p.given.second_size, channel) {}
 };
 
+// Asks L2 for them.
+DEVICE void prefetch_inputs(const NormParams& p, u32 channel) {
+  const auto prefetch = [&](const ArrayPair& arrays, u64 i) {
+    if (arrays.first) prefetch_l2(arrays.first + i * arrays.first_size);
+    if (arrays.second) prefetch_l2(arrays.second + i * arrays.second_size);
+  };
+  prefetch(p.parameters, channel % p.sample_channels);
+  prefetch(p.given, channel);
+}
+
 // The same as numbers. `spread` is a running variance, or a saved inverse deviation.
 struct Inputs {
   double weight, bias, mean, spread;

@@ -21,7 +21,8 @@ struct StrandPlace {
 
   // Goes to a channel's first strand.
   DEVICE void enter(const NormParams& p, u32 channel) {
-    const u32 sample = channel / p.sample_channels, within = channel - sample * p.sample_channels.value;
+    const u32 sample = channel / p.sample_channels;
+    const u32 within = channel - sample * p.sample_channels.value;
 #pragma unroll
     for (int t = 0; t < USED; t++) offsets[t] = sample * p.strides[t].sample + within * p.strides[t].channel;
     length = channel < p.channels ? p.strands.length : 0;

@@ -6,9 +6,9 @@
 // again.
 
 #include "batchnorm/exact_apply.cuh"
+#include "batchnorm/exchange.cuh"
 #include "batchnorm/given.cuh"
 #include "batchnorm/strand.cuh"
-#include "common/cluster.cuh"
 
 // As `Moments`, in a thread's own precision. Forward, the shift follows the mean, so no sum cancels.
 template <class Real, bool BACKWARD>
@@ -17,7 +17,8 @@ struct alignas(16) Sums {
   u32 count;
 
   DEVICE void move_to(Real target) {
-    const Real apart = count == 0 ? 0 : shift - target, moved = fma(Real(count), apart, sum);
+    const Real apart = count == 0 ? 0 : shift - target;
+    const Real moved = fma(Real(count), apart, sum);
     squares = fma(apart, sum + moved, squares);
     sum = moved;
     shift = target;
@@ -88,7 +89,7 @@ class Strided {
   const Teams& teams = p.strided;
   const u32 width = 1 << teams.log_width, members = 1 << teams.log_members;
   // This thread's channel, counted within the tile, and its place in that channel's team.
-  const u32 own_channel = threadIdx.x >> teams.log_run& width - 1;
+  const u32 own_channel = (threadIdx.x >> teams.log_run) & (width - 1);
   const u32 member = (threadIdx.x >> teams.log_run >> teams.log_width << teams.log_run) +
                      (threadIdx.x & (1 << teams.log_run) - 1);
   Notice* const notices = reinterpret_cast<Notice*>(dynamic_shared + teams.kept * WORDS * blockDim.x);
@@ -99,7 +100,8 @@ class Strided {
   State state;
 
   DEVICE Strided(const NormParams& p, u32 turn) : p(p) {
-    const u32 slow = turn / teams.neighbours, fast = turn - slow * teams.neighbours.value;
+    const u32 slow = turn / teams.neighbours;
+    const u32 fast = turn - slow * teams.neighbours.value;
     first_channel = (teams.is_cluster ? slow : fast) << teams.log_width;
     part = teams.is_cluster ? fast : slow;
   }
@@ -214,23 +216,6 @@ class Strided {
     return total;
   }
 
-  // The same over the cluster. Every block has arrived at its barrier once, to say that it can take sums.
-  DEVICE void add_up_cluster(bool is_clerk, Moments& total) const {
-    Moments* const of_blocks = reinterpret_cast<Moments*>(of_warps + team_warps() * width) + threadIdx.x;
-    cluster_wait();
-    if (is_clerk) {
-#pragma unroll 1
-      for (u32 block = 0; block < teams.parts; block++)
-        store_to_block(of_blocks + part * width, block, total);
-    }
-    cluster_arrive();
-    cluster_wait();
-    if (!is_clerk) return;
-    total = {};
-#pragma unroll 1
-    for (u32 block = 0; block < teams.parts; block++) total.add(of_blocks[block * width]);
-  }
-
   // From the last packet down.
   DEVICE void write() {
 #pragma unroll 1
@@ -299,7 +284,8 @@ class Strided {
       Moments total{};
       if (is_clerk) total = add_up_block();
       if (teams.is_cluster) {
-        add_up_cluster(is_clerk, total);
+        Moments* const of_blocks = reinterpret_cast<Moments*>(of_warps + team_warps() * width);
+        total = add_up_cluster(of_blocks + threadIdx.x, width, part, teams.parts, is_clerk, total);
       } else if (teams.parts > 1) {
         if (is_clerk) global<Moments>(p.slots)[u64{channel} * teams.parts + part] = total;
         return false;

@@ -59,18 +59,38 @@ enum Tensor { INPUT, SECOND, OUTPUT, GRAD_RESIDUAL, RESIDUAL, MASK, RELU_BITS, T
 
 // One block's share of one slice.
 struct Share {
-  u32 slice, part, sample, first_channel, channels;
-  // The slice's first packet, in dense tensors.
-  u32 origin;
+  u32 slice, part, band, first_channel, channels;
+  // The strip's first packet, in dense tensors, and the elements of the slice's row that come before it.
+  u32 origin, lead;
 
   DEVICE Share(const NormParams& p, u32 slice, u32 part)
-      : slice(slice), part(part), sample(slice / p.tiling.sample_slices) {
+      : slice(slice), part(part), band(part / p.tiling.strips) {
     const Tiling& tiling = p.tiling;
+    const u32 sample = slice / tiling.sample_slices, strip = part - band * tiling.strips.value;
     const u32 within = slice - sample * tiling.sample_slices.value;
     const u32 skipped = within * tiling.slice_channels.value;
     first_channel = sample * tiling.channels + skipped;
     channels = slice < tiling.slices ? lesser(tiling.slice_channels.value, tiling.channels - skipped) : 0;
-    origin = sample * tiling.sample_packets + within * tiling.width.value;
+    origin = sample * tiling.sample_packets + within * tiling.slice_width + strip * tiling.width.value;
+    lead = strip * tiling.period;
+  }
+
+  // The channels of the slice that the strip meets.
+  struct Met {
+    u32 first, count;
+  };
+
+  DEVICE Met met(const NormParams& p) const {
+    const u32 first = lead / p.tiling.run, last = (lead + p.tiling.period - 1) / p.tiling.run;
+    return {first, lesser(last + 1, channels) - first};
+  }
+
+  // Calls visit(channel within the slice) in one thread for each of the others. They are fewer than a
+  // packet's lanes.
+  template <class Visit>
+  DEVICE void for_each_absent(const NormParams& p, Visit visit) const {
+    const auto [first, count] = met(p);
+    if (threadIdx.x < channels && threadIdx.x - first >= count) visit(threadIdx.x);
   }
 
   // A channel of the slice as the fold that it is in, and the tensor's channel.
@@ -80,15 +100,9 @@ struct Share {
     for (; channel >= p.channels; channel -= p.channels) fold++;
     return {fold, channel};
   }
-
-  // The index within the slice of this thread's packet `item` of a group of `ITEMS`.
-  template <int ITEMS, class Index>
-  DEVICE Index packet(const NormParams& p, u32 group, u32 item) const {
-    const u32 step = ITEMS * p.tiling.loaders;
-    return Index{group} * (p.tiling.parts * Index{step}) + (part * Index{step} + threadIdx.x) +
-           item * p.tiling.loaders;
-  }
 };
+
+constexpr u32 NO_LANE = ~0u;
 
 // The lanes of a block's threads, where they meet a slice's channels in turn and every row starts with a
 // packet.
@@ -97,21 +111,29 @@ struct EvenLanes {
   static constexpr int LANES = N;
   static constexpr bool IS_DENSE = true, IS_RAGGED = false, MAY_BE_MASKED = false;
 
+  // Where this thread's packets lie in the slice's row, in elements.
+  static DEVICE u32 place(const NormParams& p, const Share& share) {
+    return share.lead + threadIdx.x % p.tiling.width * N;
+  }
+
   // The channel, counted within the slice, of a lane of this thread's packets.
-  static DEVICE u32 channel_of(const NormParams& p, u32 /*slice*/, u32 lane) {
-    return (threadIdx.x * N + lane) / p.tiling.run % p.tiling.slice_channels;
+  static DEVICE u32 channel_of(const NormParams& p, const Share& share, u32 lane) {
+    return (place(p, share) + lane) / p.tiling.run % p.tiling.slice_channels;
   }
 
-  // Whether this thread loads anything. The last slice may lack some channels.
+  // Whether this thread loads anything. The last strip may be narrower, and the last slice may lack channels.
   static DEVICE bool has_work(const NormParams& p, const Share& share) {
-    return threadIdx.x < p.tiling.loaders && channel_of(p, share.slice, 0) < share.channels;
+    const bool is_in_row = place(p, share) / N < p.tiling.slice_width;
+    return threadIdx.x < p.tiling.loaders && is_in_row && channel_of(p, share, 0) < share.channels;
   }
 
-  // How many of the block's lanes have each channel, and which they are.
-  static DEVICE u32 entries(const NormParams& p) { return p.tiling.loaders * N / p.tiling.slice_channels; }
-  static DEVICE u32 lane_of(const NormParams& p, u32 /*slice*/, u32 channel, u32 entry) {
-    return (entry / p.tiling.run * (p.tiling.slice_channels.value - 1) + channel) * p.tiling.run.value +
-           entry;
+  // The most of the block's lanes that have one channel, and which they are.
+  static DEVICE u32 entries(const NormParams& p) { return p.tiling.entries; }
+  static DEVICE u32 lane_of(const NormParams& p, const Share& share, u32 channel, u32 entry) {
+    const int start = channel * p.tiling.run.value - share.lead;
+    const u32 end = lesser(start + p.tiling.run.value, p.tiling.period);
+    const u32 place = greater(start, 0) + entry % p.tiling.reach;
+    return place < end ? entry / p.tiling.reach * p.tiling.period + place : NO_LANE;
   }
 };
 
@@ -151,7 +173,9 @@ struct DensePlace : EvenLanes<16 / sizeof(T)> {
 // This thread's packet `item` of a group of `ITEMS`. One that is not live may still be loaded.
 template <class At, int ITEMS>
 DEVICE At place_in(const NormParams& p, const Share& share, u32 group, u32 item, bool has_work) {
-  const auto packet = share.packet<ITEMS, u32>(p, group, item);
+  const u32 step = ITEMS * p.tiling.loaders;
+  const u32 first = group * (p.tiling.bands * step) + (share.band * step + threadIdx.x);
+  const u32 packet = first + item * p.tiling.loaders;
   const bool exists = has_work && packet < p.tiling.packets;
   At at(p, share, packet, exists);
   if constexpr (At::IS_DENSE) {
@@ -169,7 +193,10 @@ struct TailPlace : DensePlace<T> {
   using Dense = DensePlace<T>;
   using Value = typename Dense::Value;
 
-  DEVICE TailPlace(const NormParams& p) { this->offset = p.tiling.whole_packets, this->live = true; }
+  DEVICE TailPlace(const NormParams& p) {
+    this->offset = p.tiling.whole_packets;
+    this->live = true;
+  }
 
   static DEVICE bool is_mine(const NormParams& p, const Share& share) {
     return p.tiling.tail && share.part == 0 && share.slice == p.tiling.tail_slice &&
@@ -208,7 +235,8 @@ struct StridedPlace {
   i64 offsets[TENSORS];
 
   DEVICE void locate(const NormParams& p, u32 channel, u64 position) {
-    const u32 sample = channel / p.sample_channels, within = channel - sample * p.sample_channels.value;
+    const u32 sample = channel / p.sample_channels;
+    const u32 within = channel - sample * p.sample_channels.value;
 #pragma unroll
     for (int t = 0; t < TENSORS; t++)
       offsets[t] = sample * p.strides[t].sample + within * p.strides[t].channel;

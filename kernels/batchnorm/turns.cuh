@@ -4,6 +4,9 @@
 // they keep their parts in the team's later slices. Otherwise those present sign for the missing ones too,
 // and then draw the later slices' parts in order, from a counter. Either way, a block that moves on to
 // another slice knows that running blocks have all parts of this one, and may wait for their sums.
+//
+// The roll call of common/team.cuh gives the blocks new numbers if some stay away, so it must close before
+// they sum. Here no block waits until it has to, and none loses the part that it holds on the chip.
 #pragma once
 
 #include "batchnorm/tile.cuh"
@@ -19,32 +22,31 @@ struct Turns {
   // The parts that this block has summed of one slice: just one, unless blocks are missing.
   u32 slice, count;
   u8 parts[MOST_TEAM_BLOCKS];
-  bool has_first, has_last;
+  bool has_last;
   bool keeps_part;
 
   static DEVICE Turn first_turn(const NormParams& p) { return {blockIdx.x % p.teams, blockIdx.x / p.teams}; }
 
-  // In an earlier launch, by all its threads.
-  static DEVICE void clear(const NormParams& p) {
-    const u32 slots = p.teams.value * (p.tiling.parts + SHARED_SLOTS);
-    for (u32 i = blockIdx.x * NORM_THREADS + threadIdx.x; i < slots; i += gridDim.x * NORM_THREADS)
-      global<uint4>(p.sheets)[i] = {};
-  }
-
   // Gives the number of earlier signatures for the first turn, which only `begin` waits for.
   static DEVICE u32 sign_in(const NormParams& p) {
-    return p.sheets ? atomic_add(&signature(p, first_turn(p).part), 1) : 0;
+    return p.roll ? atomic_add(&signature(p, first_turn(p).part), 1) : 0;
   }
 
   DEVICE void begin(const NormParams& p, u32 earlier_signatures) {
     current = first_turn(p);
     slice = ~0u;
-    keeps_part = !p.sheets;
+    keeps_part = !p.roll;
     if (earlier_signatures) return draw(p, 0);
-    if (p.sheets) atomic_add(&sheet_of(p).roll, OWN);
+    if (p.roll) atomic_add(&sheet_of(p).roll, OWN);
   }
 
   DEVICE Share share(const NormParams& p) const { return Share(p, current.slice, current.part); }
+
+  // A block writes its parts of a slice from the newest down. This is what it works on after part `i`.
+  DEVICE Share share_after(const NormParams& p, u32 i) const {
+    const Turn next = i == 0 ? current : Turn{slice, parts[i - 1]};
+    return Share(p, next.slice, next.part);
+  }
 
   // Starts to read the roll, for `advance`.
   DEVICE u32 glance(const NormParams& p) const { return keeps_part ? 0 : peek(sheet_of(p).roll); }
@@ -57,7 +59,6 @@ struct Turns {
     slice = done.slice;
     parts[before] = done.part;
     count = before + 1;
-    has_first = (is_same_slice && has_first) || done.part == 0;
     has_last = (is_same_slice && has_last) || done.part + 1 == p.tiling.parts;
     if (keeps_part || roll == p.tiling.parts * OWN) return stay_in_step(p);
     draw(p, roll);
@@ -69,7 +70,7 @@ struct Turns {
   // Further looks at the roll, before a block is taken to be missing.
   static constexpr u32 PATIENCE = 2;
 
-  // Each team has one, and after it a signature for each part.
+  // Each team has one, and after it a signature for each part. An earlier launch has cleared them.
   struct alignas(16) Sheet {
     u32 roll;
     // The parts, from the last one down, that some block has tried to take over.
@@ -80,7 +81,7 @@ struct Turns {
   static_assert(sizeof(Sheet) == EXCHANGE_SLOT_BYTES);
 
   static DEVICE Sheet& sheet_of(const NormParams& p) {
-    return global<Sheet>(p.sheets)[first_turn(p).slice * (p.tiling.parts + SHARED_SLOTS)];
+    return global<Sheet>(p.roll)[first_turn(p).slice * (p.tiling.parts + SHARED_SLOTS)];
   }
 
   static DEVICE u32& signature(const NormParams& p, u32 part) {

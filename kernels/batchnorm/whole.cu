@@ -9,7 +9,7 @@
 // the block sums again, about that mean.
 
 #include "batchnorm/exact_apply.cuh"
-#include "common/cluster.cuh"
+#include "batchnorm/exchange.cuh"
 
 // SPREAD is the number of channels in a packet.
 template <class T, int SPREAD, bool BACKWARD>
@@ -61,7 +61,8 @@ class Whole {
 
   DEVICE void enter(u32 first_column) {
     column = first_column + own_column;
-    const u32 sample = column / columns.in_sample, within = column - sample * columns.in_sample.value;
+    const u32 sample = column / columns.in_sample;
+    const u32 within = column - sample * columns.in_sample.value;
     origin = sample * columns.sample_packets + within * columns.run.value;
     packets = own_column < columns.in_block && column < columns.count ? columns.packets : 0;
   }
@@ -150,28 +151,15 @@ class Whole {
     return total;
   }
 
-  // The same over the cluster. Every block has arrived at its barrier once, to say that it can take sums.
-  DEVICE Sums add_up_cluster(bool is_clerk, const Sums& own) const {
-    Sums* const of_blocks = reinterpret_cast<Sums*>(dynamic_shared) + clerk * parts;
-    cluster_wait();
-    if (is_clerk) {
-#pragma unroll 1
-      for (u32 block = 0; block < parts; block++) store_to_block(of_blocks + part, block, own);
-    }
-    cluster_arrive();
-    cluster_wait();
-    Sums total{};
-    if (is_clerk) {
-#pragma unroll 1
-      for (u32 block = 0; block < parts; block++) total.add(of_blocks[block]);
-    }
-    return total;
+  DEVICE Sums add_up_blocks(bool is_clerk, const Sums& own) const {
+    return add_up_cluster(reinterpret_cast<Sums*>(dynamic_shared) + clerk * parts, 1, part, parts, is_clerk,
+                          own);
   }
 
-  enum Verdict { DONE, AGAIN, LEFT_RANGE };
+  enum Finding { DONE, AGAIN, LEFT_RANGE };
 
   // A barrier, after which all threads know what the clerks found.
-  DEVICE Verdict agree(bool cancels, bool left_range) const {
+  DEVICE Finding agree(bool cancels, bool left_range) const {
     if (__builtin_expect(!__syncthreads_or(cancels | left_range), 1)) return DONE;
     if (BACKWARD || !__syncthreads_or(cancels)) return LEFT_RANGE;
     if (parts > 1) cluster_arrive();
@@ -241,11 +229,11 @@ class Whole {
       sum();
       add_up_warp(shared);
       __syncthreads();
-      if (parts > 1) add_up_cluster(false, {});
-      const Verdict verdict = agree(false, false);
-      if (verdict == LEFT_RANGE) return true;
+      if (parts > 1) add_up_blocks(false, {});
+      const Finding finding = agree(false, false);
+      if (finding == LEFT_RANGE) return true;
       adopt(shared);
-      if (verdict == DONE) break;
+      if (finding == DONE) break;
       if (columns.batches > 1) load(0);
     }
     if (p.tensors[OUTPUT] || p.tensors[GRAD_RESIDUAL]) apply();
@@ -266,7 +254,7 @@ class Whole {
     for (u32 round = 1;; round++) {
       __syncthreads();
       Sums sums = add_up_block(shared, has_channel ? clerk : 0);
-      if (parts > 1) sums = add_up_cluster(true, sums);
+      if (parts > 1) sums = add_up_blocks(true, sums);
       const Moments total{columns.positions, shift, sums.sum, sums.squares};
       const double share = columns.share;
       const auto outcome = Outcome<BACKWARD>::template of<Real>(p, in, total, share);
@@ -275,10 +263,10 @@ class Whole {
       const bool is_far = total.deviations(share) * 8 <= total.squares;
       const bool cancels = !BACKWARD & !left_range & is_far & (k.mean != shift) & (round < MOST_ROUNDS);
       shift = k.mean;
-      const Verdict verdict = agree(has_channel & cancels, has_channel & left_range);
-      if (verdict == AGAIN) continue;
+      const Finding finding = agree(has_channel & cancels, has_channel & left_range);
+      if (finding == AGAIN) continue;
       if (has_channel && part == 0 && !left_range) outcome.conclude(p, channel, in);
-      if (verdict == DONE) return false;
+      if (finding == DONE) return false;
       shared.left_range[clerk] = left_range;
       shared.totals[clerk] = outcome.totals();
       return true;

@@ -131,19 +131,17 @@ modules! {
         "forward_f32" "forward_f32_fused" "forward_f32_short" "backward_f32" "backward_f32_fused" "backward_f32_short"
         "forward_f64" "forward_f64_fused" "forward_f64_short" "backward_f64" "backward_f64_fused" "backward_f64_short"
     ];
-    BATCHNORM_FORWARD = "batchnorm_forward" ["prepare" "f16" "f16_fused" "bf16" "bf16_fused" "f32" "f32_fused"];
-    BATCHNORM_BACKWARD = "batchnorm_backward" ["prepare" "f16" "f16_fused" "bf16" "bf16_fused" "f32" "f32_fused"];
+    BATCHNORM_FORWARD = "batchnorm_forward" ["f16" "f16_fused" "bf16" "bf16_fused" "f32" "f32_fused"];
+    BATCHNORM_BACKWARD = "batchnorm_backward" ["f16" "f16_fused" "bf16" "bf16_fused" "f32" "f32_fused"];
     BATCHNORM_REDUCE = "batchnorm_reduce" [
-
         "forward_f16" "backward_f16"
         "forward_bf16" "backward_bf16"
         "forward_f32" "backward_f32"
         "forward_f64" "backward_f64"
     ];
     BATCHNORM_APPLY = "batchnorm_apply" [
-
         "forward_f16_plain" "forward_bf16_plain" "forward_f32_plain" "forward_f64_plain"
-        "backward_f16_plain" "backward_bf16_plain" "backward_f32_plain" "backward_f64_plain"
+        "backward_f32_plain" "backward_f64_plain"
         "forward_f16" "backward_f16"
         "forward_bf16" "backward_bf16"
         "forward_f32" "backward_f32"
@@ -154,6 +152,7 @@ modules! {
         "reduce_forward_bf16" "reduce_backward_bf16" "apply_forward_bf16" "apply_backward_bf16"
         "reduce_forward_f32" "reduce_backward_f32" "apply_forward_f32" "apply_backward_f32"
     ];
+    BATCHNORM_FLAT = "batchnorm_flat" ["f16" "bf16" "f32" "f64"];
     BATCHNORM_RELAYOUT = "batchnorm_relayout" ["16" "32" "64"];
     BATCHNORM_CONCLUDE = "batchnorm_conclude" [
         "forward_f16" "forward_bf16" "forward_f32" "forward_f64" "forward_samples" "forward_ranks"

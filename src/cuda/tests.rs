@@ -341,6 +341,10 @@ fn batchnorm_pieces(launch: &Launch, max_sms: u32) -> Vec<Piece> {
     if name(launch).contains("relayout") {
         return Vec::new();
     }
+    if name(launch).starts_with("common_clear") {
+        let p: Stripes = read(&launch.parameters);
+        return vec![(p.address, 16 * u64::from(p.packets))];
+    }
     let p: NormParams = read(&launch.parameters);
     let (tiling, channels, parts) = (p.tiling, u64::from(p.channels), u64::from(p.tiling.parts));
     let folds = u64::from(tiling.folds);
@@ -358,24 +362,23 @@ fn batchnorm_pieces(launch: &Launch, max_sms: u32) -> Vec<Piece> {
             return pieces;
         }
         module @ ("batchnorm_forward" | "batchnorm_backward") => {
-            assert!(tiling.parts <= MOST_TEAM_BLOCKS && (parts > 1) == (p.sheets != 0));
+            assert!(tiling.parts <= MOST_TEAM_BLOCKS && (parts > 1) == (p.roll != 0));
             let bytes = (parts + u64::from(SHARED_SLOTS)) * u64::from(EXCHANGE_SLOT_BYTES);
-            pieces.extend([(p.slots, channels * bytes), (p.sheets, u64::from(p.teams.value) * bytes)]);
+            pieces.extend([(p.slots, channels * bytes), (p.roll, u64::from(p.teams.value) * bytes)]);
             (if module == "batchnorm_forward" { GROUP_PACKETS } else { GROUP_PACKETS / 2 }, 0)
         }
         "batchnorm_reduce" => (PASS_PACKETS, if parts * folds > 1 { parts * folds } else { 0 }),
         "batchnorm_ragged" => {
             (PASS_PACKETS, if parts > 1 && name(launch).contains("reduce") { parts } else { 0 })
         }
-        "batchnorm_apply" if name(launch).contains("forward") && name(launch).ends_with("plain") => {
-            (PLAIN_PACKETS, 0)
-        }
+        "batchnorm_apply" if name(launch).ends_with("16_plain") => (PLAIN_PACKETS, 0),
         "batchnorm_apply" => (PASS_PACKETS, 0),
         _ => return pieces,
     };
     assert!(u64::from(tiling.slices) * u64::from(tiling.slice_channels.value) >= channels * folds);
-    let reached = parts * u64::from(tiling.groups) * u64::from(items * tiling.loaders);
-    assert!(reached >= tiling.packets && tiling.loaders <= launch.threads, "the blocks cover a slice");
+    assert!(tiling.strips.value * tiling.width.value >= tiling.slice_width, "the strips cover a row");
+    let reached = u64::from(tiling.bands) * u64::from(tiling.groups) * u64::from(items * tiling.loaders);
+    assert!(reached >= tiling.packets && tiling.loaders <= launch.threads, "the blocks cover a strip");
     assert!(u64::from(tiling.slices) * parts + u64::from(launch.blocks) < 1 << 32, "shares count in 32 bits");
     pieces.push((p.slots, channels * slots * u64::from(SLOT_BYTES)));
     pieces

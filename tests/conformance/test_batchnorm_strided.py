@@ -31,3 +31,37 @@ def test_gaps_in_the_input_alone(backend, shape, dtype):
 @pytest.mark.parametrize("shape", [(4, 1030), (40, 7, 301), (2, 3, 1377, 8)], ids=str)
 def test_extreme_values_in_place(backend, shape, dtype, extreme):
     extreme(shape, dtype, layout="offset", in_place="input").run(backend)
+
+
+@pytest.mark.parametrize("dtype", data.FLOATS)
+@pytest.mark.parametrize("shape", [(2, 2000), (37, 1001), (5, 77, 13, 2), (1, 3, 31, 33)], ids=str)
+def test_eval_of_wide_rows(backend, shape, dtype):
+    """Blocks take columns without regard to where the channels end."""
+    for layout, activation in [("cropped", ""), ("offset", "silu"), ("reversed", "relu")]:
+        forward = {"training": False, "gradients": "", "output_layout": "dense"}
+        BatchNorm(shape, dtype=dtype, layout=layout, activation=activation, **forward).run(backend)
+
+
+@pytest.mark.parametrize("dtype", HUGE)
+def test_extreme_wide_rows_in_place(backend, dtype):
+    huge((5, 39, 51), dtype, layout="offset", in_place="input", cuts=(3,)).run(backend)
+
+
+# A strip meets several channels, or lies within one.
+@pytest.mark.parametrize("shape", [(40, 16, 301), (12, 8, 2501)], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": "f16"},
+        {"dtype": "f32", "relu": True, "residual": "dense", "in_place": "input"},
+        {"dtype": "bf16", "activation": "silu", "cuts": (6,)},
+        {"dtype": "f64", "training": False},
+    ],
+    ids=lambda options: options["dtype"],
+)
+def test_long_odd_planes(backend, shape, options):
+    BatchNorm(shape, **options).run(backend)
+
+
+def test_extreme_long_odd_planes(backend):
+    huge((24, 8, 1501), "bf16", in_place="input").run(backend)

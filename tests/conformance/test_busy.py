@@ -15,11 +15,12 @@ from .selection import Median, Quantile, TopK
 from .test_batchnorm_range import case_of
 
 # Blocks share each one's slices: a single slice with a short last packet, a relay of many channels' sums, many
-# slices, and an extreme channel among them.
+# slices, strips, and an extreme channel among them.
 CASES = [
     BatchNorm((40_001, 5), dtype="bf16", activation="gelu"),
     BatchNorm((17_000, 40), dtype="f16", relu=True, residual="dense", in_place="input"),
     BatchNorm((2, 5, 40_000)),
+    BatchNorm((160, 8, 301), dtype="f16", max_sms=24),
     case_of((1, 5, 70_000), "f32", (1.0, 1.0, 1e30, 1.0), in_place="input"),
 ]
 # Each kernel whose blocks answer a roll call or draw tasks. Some have more rows than a few blocks can take at once.

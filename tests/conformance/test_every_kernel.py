@@ -60,6 +60,7 @@ BATCHNORMS = [
     BatchNorm((300, 64), layout="offset", relu=True, bits=True),
     BatchNorm((300, 63), layout="padded"),
     BatchNorm((3, 301)),
+    BatchNorm((3, 1000), training=False),
     BatchNorm((37, 640), training=False, relu=True, residual="dense"),
     # Too long for a cluster to hold.
     BatchNorm((26_000, 8)),
@@ -134,7 +135,8 @@ def test_the_cases_launch_every_kernel():
     ("case", "module"),
     [
         (BatchNorm((4096, 1024), periodic=True), "batchnorm_forward"),
-        (BatchNorm((16, 256, 333), periodic=True), "batchnorm_strided"),
+        (BatchNorm((4, 1024, 333), periodic=True), "batchnorm_strided"),
+        (BatchNorm((64, 256, 333), dtype="f16", periodic=True), "batchnorm_forward"),
         (BatchNorm((2, 131_072)), "batchnorm_strided"),
     ],
 )

@@ -34,6 +34,7 @@ OPERATIONS = [
         BatchNorm((9, 10, 7, 7), mask="dense"),
         BatchNorm((3, 6, 1024), dtype="f16", training=False),
         BatchNorm((5000, 8), data="far"),
+        BatchNorm((9, 16, 301), dtype="f16"),
     ],
     [
         RankFilter((20, 30), (3, 3), dtype="f16", data="nan"),

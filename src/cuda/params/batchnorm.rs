@@ -9,7 +9,7 @@ pub const REGISTER_GROUPS_WIDE: u32 = 5;
 pub const REGISTER_GROUPS_NARROW: u32 = 4;
 /// Packets that a thread of the two-pass kernels loads before it uses the first.
 pub const PASS_PACKETS: u32 = 4;
-/// A forward pass with no fusion but ReLU has registers for more.
+/// A 16-bit forward pass with no fusion but an activation loads more, to repay its lanes' coefficients.
 pub const PLAIN_PACKETS: u32 = 8;
 /// The elements in a strided packet. A backward pass or a fusion halves them, and so does f64.
 pub const STRIDED_LANES: u32 = 16;
@@ -24,6 +24,9 @@ pub const WHOLE_MEMBERS: u32 = 512;
 pub const WHOLE_PACKETS: u32 = 4;
 /// The most channels that a cluster of such blocks takes.
 pub const MOST_CLUSTER_CHANNELS: u32 = 32;
+/// The columns of a block of the flat kernel, and the rows that it loads at a time.
+pub const FLAT_WIDTH: u32 = 1024;
+pub const FLAT_ROWS: u32 = 4;
 /// Elements that a block moves from one layout to another at a time.
 pub const RELAYOUT_TILE: u32 = 4096;
 /// Bytes of one channel's partial sums.
@@ -48,24 +51,34 @@ pub const REAL_F32: u32 = 2;
 pub const REAL_F64: u32 = 3;
 
 /// How blocks share a tensor. A slice is a run of channels, and each of `parts` blocks takes a share of its
-/// packets. A thread's lanes keep their channels from one packet to the next.
+/// packets. A thread's lanes keep their channels from one packet to the next. If that takes more threads than a
+/// block has, the slice's rows are cut into strips. A part is a band of one strip's packets.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Tiling {
-    /// Packets of a slice that lie side by side.
+    /// Packets of a strip that lie side by side.
     pub width: SmallDivisor,
+    pub strips: SmallDivisor,
     /// Neighbouring lanes that have the same channel.
     pub run: SmallDivisor,
+    /// The most of them in a strip.
+    pub reach: SmallDivisor,
     pub slice_channels: SmallDivisor,
     /// No slice reaches from one sample into the next.
     pub sample_slices: SmallDivisor,
     pub sample_packets: u32,
     /// That the slices of a sample share.
     pub channels: u32,
+    /// Packets of a slice that lie side by side.
+    pub slice_width: u32,
+    /// After so many of a block's lanes the channels repeat. At most `entries` lanes have the same one.
+    pub period: u32,
+    pub entries: u32,
+    pub bands: u32,
 
-    /// Whole packets in a slice.
+    /// Whole packets in a strip.
     pub packets: u64,
-    /// Packets between one row of a slice and the next.
+    /// Packets between one row of a strip and the next.
     pub gap: u32,
     /// So many of the tensor's rows are taken as one, to fill whole packets. The slices count each channel as often.
     pub folds: u32,
@@ -159,6 +172,28 @@ pub struct Teams {
     pub kept: u32,
 }
 
+/// How the flat kernel's blocks share rows of columns. Each takes `FLAT_WIDTH` columns of a band of rows.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Flat {
+    /// The columns of a channel, and of a line, within which the input's stride is even.
+    pub inner: SmallDivisor,
+    pub line: SmallDivisor,
+    /// Of each band.
+    pub tiles: SmallDivisor,
+    pub columns: u32,
+    pub rows: u32,
+    pub band_rows: u32,
+    /// The tiles of all bands.
+    pub turns: u32,
+    /// Strides, in bytes. The output's columns are contiguous.
+    pub from_row: i64,
+    pub from_channel: i64,
+    pub from_line: i64,
+    pub from_element: i64,
+    pub to_row: i64,
+}
+
 /// Two optional arrays of one type, with an entry for each channel.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -238,12 +273,19 @@ pub struct NormParams {
     pub tiling: Tiling,
     /// The resident kernel works on so many slices at a time.
     pub teams: SmallDivisor,
-    /// Where the blocks of its teams sign for their parts: `parts + SHARED_SLOTS` slots for each team.
-    pub sheets: u64,
+    /// The packets from one of its bands to the next, and from one of a thread's packets in a group to the next.
+    pub band_step: u32,
+    pub item_step: u32,
+    /// The fewest packets that are whole rows and whole cache lines, or 1 if threads are to keep their places.
+    pub line_period: SmallDivisor,
+    /// Where blocks that share slices sign for their parts: `parts + SHARED_SLOTS` slots for each team.
+    pub roll: u64,
     /// One over `positions`, for the resident kernel.
     pub position_share: f64,
     /// Whether its exchange takes two hops.
-    pub relays: u64,
+    pub relays: u32,
+    /// How much later each team starts than the one before it.
+    pub stagger_nanoseconds: u32,
     /// Partial sums: `parts` slots for each channel, and in the resident kernel `SHARED_SLOTS` more.
     pub slots: u64,
     /// Two arrays of float64, from the pass that sums to the one that writes: the statistics, or the
@@ -257,6 +299,7 @@ pub struct NormParams {
     pub reversed: u32,
     pub position_dims: u32,
     pub ragged: Ragged,
+    pub flat: Flat,
     /// In each channel.
     pub positions: u64,
     /// Fastest first.

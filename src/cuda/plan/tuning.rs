@@ -57,6 +57,11 @@ pub struct BatchNormTuning {
     pub strided_quick_elements: u64,
     /// It does so too for channels of up to so many values, however many there are.
     pub strided_short_positions: u64,
+    /// And up to this size and so many rows, where only wide slices or strips fill whole packets.
+    pub strided_light_bytes: u64,
+    pub strided_light_rows: u64,
+    /// Above that size and from so many rows, the dense passes beat a cluster that reads narrow columns.
+    pub passes_min_rows: u64,
     /// What a thread of the strided kernel reads between its start and its result, so that L2 holds it all.
     pub strided_thread_bytes: u64,
     /// What it keeps in shared memory. The rest of that memory is L1, through which its loads go.
@@ -67,6 +72,16 @@ pub struct BatchNormTuning {
     pub ragged_min_elements: u64,
     /// With fewer packets in its widest slice, the resident kernel spends most of its time between the slices.
     pub resident_min_slice: u64,
+    /// The same for a strip of planes that do not fill whole packets, which the other kernels read more slowly.
+    pub resident_min_strip: u64,
+    /// With more strips in a slice, its teams are too large to share the card evenly.
+    pub resident_max_strips: u32,
+    /// From so many rounds of so many groups, its teams gain by starting one after the other: within this time
+    /// for each round, and that in all.
+    pub stagger_min_rounds: u64,
+    pub stagger_min_groups: u32,
+    pub stagger_round_nanoseconds: u64,
+    pub stagger_most_nanoseconds: u64,
     /// With so many bytes of the narrowest good slice for each SM, little of it stays on the chip, and the passes'
     /// short blocks make better use of DRAM.
     pub resident_max_bytes_per_sm: u64,
@@ -226,11 +241,20 @@ pub static TUNING: Tuning = Tuning {
         strided_quick_packets: 3,
         strided_quick_elements: 200_000,
         strided_short_positions: 192,
+        strided_light_bytes: 10 << 20,
+        strided_light_rows: 12_288,
+        passes_min_rows: 4096,
         strided_thread_bytes: 256,
         strided_kept_bytes: 192,
         passes_min_slice: 1024,
         ragged_min_elements: 12 << 20,
-        resident_min_slice: 4096,
+        resident_min_slice: 5000,
+        resident_min_strip: 6144,
+        resident_max_strips: 8,
+        stagger_min_rounds: 4,
+        stagger_min_groups: 10,
+        stagger_round_nanoseconds: 2000,
+        stagger_most_nanoseconds: 12_000,
         resident_max_bytes_per_sm: 1536 << 10,
     },
     topk: TopKTuning {

@@ -214,3 +214,6 @@ T atomicCAS(T* to, emulation::Same<T> expected, emulation::Same<T> value) {
   if (old == expected) *to = value;
   return old;
 }
+
+// So fast that no thread waits long for it.
+#define clock64() (static_cast<long long>(clock()) << 20)

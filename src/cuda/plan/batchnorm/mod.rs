@@ -1,5 +1,6 @@
 //! Batchnorm: the choice among its strategies, and the small launches that they share.
 
+mod flat;
 mod parameters;
 mod passes;
 mod relayout;
@@ -75,6 +76,16 @@ fn has_short_slices(problem: &BatchNorm, tuning: &BatchNormTuning) -> bool {
     let run_bytes = problem.inner() * problem.dtype.size();
     let row_bytes = run_bytes.max((problem.channels * run_bytes).min(16 * u64::from(NORM_THREADS)));
     problem.outer() * row_bytes / 16 < tuning.resident_min_slice
+}
+
+/// Whether threads can read whole packets that keep their channels, in slices or in strips that are tall enough.
+fn has_good_slices(problem: &BatchNorm, tuning: &BatchNormTuning) -> bool {
+    let Some(dense) = tiling::Dense::packets(problem) else { return false };
+    let strips = || dense.in_strips(NORM_THREADS.into());
+    dense.for_passes(1).is_some()
+        || strips().is_some_and(|strips| {
+            strips.packets >= tuning.resident_min_strip && strips.strips.value <= tuning.resident_max_strips
+        })
 }
 
 fn needs_sums(problem: &BatchNorm) -> bool {

@@ -1,6 +1,6 @@
 //! A pass that sums and a pass that writes, in plain launches. They serve every call.
 
-use super::parameters::array_pair;
+use super::parameters::{array_pair, has_extras};
 use super::tiling::{self, Dense, MAX_STEPS};
 use super::{Planner, SumSpace, needs_sums, plan_with, writes};
 use crate::cuda::kernels;
@@ -72,7 +72,7 @@ impl Planner<'_> {
         }
         match cut {
             Some((access, _, writing)) => self.write(access, writing),
-            None => self.write_strided(),
+            None => self.write_flat().unwrap_or_else(|| self.write_strided()),
         }
         if !has_whole_bytes {
             self.bits_from_output();
@@ -89,6 +89,13 @@ impl Planner<'_> {
             let has_short_slices = writing.slices > 1 && writing.packets < tuning.passes_min_slice;
             return (!has_short_slices).then_some((Access::Packets, summing, writing));
         }
+        let is_tall = |strips: &Tiling| strips.packets >= tuning.passes_min_slice;
+        let strips = Dense::packets(problem).and_then(|dense| dense.in_strips(NORM_THREADS.into()));
+        if let Some(strips) =
+            strips.filter(|strips| is_tall(strips) && u64::from(strips.strips.value) <= slots)
+        {
+            return Some((Access::Packets, strips, strips));
+        }
         let (tiling, ragged) = tiling::ragged(problem)?;
         let is_large = problem.elements() >= tuning.ragged_min_elements;
         if tiling.packets < tuning.passes_min_slice || !(is_large || problem.mask.is_present()) {
@@ -100,34 +107,32 @@ impl Planner<'_> {
 
     fn sum(&mut self, access: Access, tiling: Tiling, slots: u64) -> u64 {
         let items = PASS_PACKETS;
-        let (slices, groups) = (u64::from(tiling.slices), tiling.all_groups(items));
+        let (strips, groups) = (tiling.all_strips(), tiling.all_groups(items));
         // As many blocks as fit at once, each of which sums at least two groups to repay its merge.
         let per_sm = if self.backward || access == Access::Ragged { 2 } else { 3 };
-        let to_fill = (u64::from(self.gpu.sms) * per_sm / slices).min(groups / 2);
-        let parts = to_fill.max(groups.div_ceil(MAX_STEPS / 4 / u64::from(items)));
-        self.p.tiling = tiling.split(parts.min(slots / u64::from(tiling.folds)), items);
+        let to_fill = (u64::from(self.gpu.sms) * per_sm / strips).min(groups / 2);
+        let bands = to_fill.max(groups.div_ceil(MAX_STEPS / 4 / u64::from(items)));
+        self.p.tiling = tiling.split(bands.min(slots / u64::from(tiling.folds * tiling.strips.value)), items);
         self.push_pass(false, access, false);
         u64::from(self.p.tiling.parts * tiling.folds)
     }
 
     fn write(&mut self, access: Access, tiling: Tiling) {
         let problem = self.problem;
-        let fused = if self.backward {
-            problem.activation != Activation::None || problem.grad_residual.is_present() || !problem.training
-        } else {
-            problem.residual.is_present() || problem.relu_bits != 0
-        };
-        let plain = access == Access::Packets && !fused;
+        let has_plain_backward =
+            problem.activation == Activation::None && problem.training && problem.dtype.size() > 2;
+        let plain =
+            access == Access::Packets && !has_extras(problem) && (!self.backward || has_plain_backward);
         // Short blocks keep DRAM's reads and writes close together.
-        let items = if plain && !self.backward { PLAIN_PACKETS } else { PASS_PACKETS };
+        let items = if plain && problem.dtype.size() == 2 { PLAIN_PACKETS } else { PASS_PACKETS };
         // Wide slices, folded rows and the slower ways take a few groups to repay the coefficients.
         let channels_repaid = u64::from(items) * if tiling.folds == 1 { 32 } else { 16 };
         let each = match access {
             Access::Packets => u64::from(tiling.slice_channels.value).div_ceil(channels_repaid),
             Access::Ragged => 8,
         };
-        let parts = tiling.all_groups(items).div_ceil(each);
-        self.p.tiling = tiling.split(parts.min(MAX_BLOCKS / u64::from(tiling.slices)), items);
+        let bands = tiling.all_groups(items).div_ceil(each);
+        self.p.tiling = tiling.split(bands.min(MAX_BLOCKS / tiling.all_strips()), items);
         self.push_pass(true, access, plain);
     }
 

@@ -1,17 +1,19 @@
 //! Teams of blocks that keep slices on the chip between the sums and the result.
 
 use super::parameters::{has_extras, is_backward};
-use super::tiling::{Dense, MAX_STEPS};
-use super::{Planner, SumSpace, plan_with};
+use super::tiling::{Dense, MAX_STEPS, gcd};
+use super::{Planner, SumSpace, has_good_slices, plan_with};
 use crate::cuda::kernels;
 use crate::cuda::params::batchnorm::*;
+use crate::cuda::params::team::{CLEAR_THREADS, Stripes};
 use crate::cuda::plan::strategy::{Context, Strategy};
-use crate::cuda::plan::{Arena, Gpu};
+use crate::cuda::plan::tuning::TUNING;
+use crate::cuda::plan::{Arena, Gpu, Launch};
 use crate::problem::{Activation, BatchNorm, DType, Stage};
 
 const GROUP_BYTES: u32 = GROUP_PACKETS * NORM_THREADS * 16;
 /// Few blocks clear the slots, since the resident kernel cannot start on their SMs meanwhile.
-const SLOTS_CLEARED_BY_BLOCK: u64 = 8 * NORM_THREADS as u64;
+const SLOTS_CLEARED_BY_BLOCK: u64 = 8 * CLEAR_THREADS as u64;
 
 pub const STRATEGY: Strategy<BatchNorm> = Strategy {
     name: "resident",
@@ -31,7 +33,8 @@ fn is_preferred(problem: &BatchNorm, cx: &Context) -> bool {
     let mostly_fits = held_bytes <= cx.tuning.batchnorm.resident_max_bytes_per_sm * u64::from(cx.gpu.sms);
     // Backward, the passes choose the other activations for each packet.
     let is_favoured = matches!(problem.activation, Activation::None | Activation::Relu);
-    mostly_fits || (is_backward(problem) && !is_favoured) || problem.max_sms != 0
+    let beats_passes = mostly_fits || (is_backward(problem) && !is_favoured) || problem.max_sms != 0;
+    beats_passes && has_good_slices(problem, &cx.tuning.batchnorm)
 }
 
 fn serves(problem: &BatchNorm, gpu: &Gpu) -> bool {
@@ -67,6 +70,7 @@ impl Planner<'_> {
             streams: 1 + extra_tensors,
         };
         let (tiling, teams) = chip.best_cut(gpu, &dense)?;
+        let tiling = self.deal(tiling, &chip, teams);
         self.p.tiling = tiling;
         self.p.teams = teams.into();
         self.p.relays = relays(&tiling).into();
@@ -75,20 +79,67 @@ impl Planner<'_> {
         self.p.ring_groups = ring.min(tiling.groups);
         // A lone team's backward pass needs all of L2 for what it reads again.
         self.p.prefetch_groups = if backward && teams == 1 { 0 } else { tiling.groups.min(2) };
+        self.p.stagger_nanoseconds = stagger_nanoseconds(&tiling, teams);
         let module = if backward { &kernels::BATCHNORM_BACKWARD } else { &kernels::BATCHNORM_FORWARD };
         let kernel = module.variant(&[self.type_name(), if fused { "_fused" } else { "" }]);
-        let blocks = teams * u64::from(tiling.parts);
         if tiling.parts > 1 {
-            // The slots have room for sums in float64, so the teams' sheets fit behind these.
-            let slots = problem.statistics() * u64::from(tiling.parts + SHARED_SLOTS);
-            self.p.sheets = space.slots + slots * u64::from(EXCHANGE_SLOT_BYTES);
-            let advances = self.p.advances;
-            self.push(module.variant(&["prepare"]), slots.div_ceil(SLOTS_CLEARED_BY_BLOCK).min(blocks));
-            self.p.advances = advances;
+            self.clear_slots(teams);
         }
-        self.push(kernel, blocks).shared_bytes = self.p.ring_groups * GROUP_BYTES;
+        self.push(kernel, teams * u64::from(tiling.parts)).shared_bytes = self.p.ring_groups * GROUP_BYTES;
         Some(())
     }
+
+    /// Deals a strip's packets to its bands. Where a block's row of packets is not whole cache lines, the bands take
+    /// turns after each row, so that all of a block's rows lie alike in their lines.
+    fn deal(&mut self, mut tiling: Tiling, chip: &Chip, teams: u64) -> Tiling {
+        const LINE: u64 = 8;
+        let (width, loaders) = (u64::from(tiling.width.value), u64::from(tiling.loaders));
+        let (period, multiple) = (width * LINE / gcd(width, LINE), LINE / gcd(loaders, LINE));
+        let most_bands = (chip.sms / teams).min(chip.most_parts).min(tiling.all_groups(chip.items));
+        let bands = most_bands / multiple * multiple;
+        let can_align = tiling.gap == 0 && multiple > 1 && 2 * period <= loaders;
+        let groups = tiling.all_groups(chip.items).div_ceil(bands.max(1));
+        let keeps_pace = bands > 0 && 16 * groups <= 17 * u64::from(tiling.groups);
+        if can_align && keeps_pace {
+            (tiling.bands, tiling.parts, tiling.groups) = (bands as u32, bands as u32, groups as u32);
+            (self.p.band_step, self.p.item_step) = (tiling.loaders, tiling.bands * tiling.loaders);
+            self.p.line_period = period.into();
+        } else {
+            (self.p.band_step, self.p.item_step) = (chip.items * tiling.loaders, tiling.loaders);
+            self.p.line_period = 1.into();
+        }
+        tiling
+    }
+
+    /// Clears the channels' slots and the teams' rolls. Those fit behind, since there is room for sums in float64.
+    fn clear_slots(&mut self, teams: u64) {
+        let each = u64::from(self.p.tiling.parts + SHARED_SLOTS);
+        let slots = self.problem.statistics() * each;
+        self.p.roll = self.p.slots + slots * u64::from(EXCHANGE_SLOT_BYTES);
+        let blocks = self.capped(slots.div_ceil(SLOTS_CLEARED_BY_BLOCK));
+        let p = Stripes {
+            address: self.p.slots,
+            pitch: 0,
+            blocks: blocks.into(),
+            packets: (slots + teams * each) as u32,
+            unused: 0,
+        };
+        self.launches.push(Launch::new(
+            kernels::COMMON_CLEAR.variant(&["stripes"]),
+            blocks,
+            CLEAR_THREADS,
+            &p,
+        ));
+    }
+}
+
+/// Teams that are out of step lose some time at both ends, and gain some in each round that keeps the memory busy.
+fn stagger_nanoseconds(tiling: &Tiling, teams: u64) -> u32 {
+    let tuning = &TUNING.batchnorm;
+    let rounds = u64::from(tiling.slices).div_ceil(teams);
+    let pays = teams > 1 && rounds >= tuning.stagger_min_rounds && tiling.groups >= tuning.stagger_min_groups;
+    let all = (rounds * tuning.stagger_round_nanoseconds).min(tuning.stagger_most_nanoseconds);
+    if pays { (all / teams) as u32 } else { 0 }
 }
 
 /// Whether a block would take longer to read all of its team's sums than a second hop takes.
@@ -118,30 +169,31 @@ impl Chip {
         let mut least = f64::INFINITY;
         let mut best = None;
         let mut previous = 0;
-        let sms = self.sms as u32;
         for width in [256, 128, 64, 32, 16, 8, 4] {
-            let Some(whole) = dense.up_to(width, 1).filter(|tiling| tiling.slices != previous) else {
-                continue;
-            };
-            previous = whole.slices;
+            let whole = dense.up_to(width, 1).or_else(|| dense.in_strips(width));
+            let Some(whole) = whole.filter(|tiling| tiling.all_strips() != previous) else { continue };
+            previous = whole.all_strips();
+            let strips = whole.strips.value;
+            let most_bands = self.most_parts / u64::from(strips);
             let each_packet = f64::from(16 * (GROUP_PACKETS / self.items + self.streams));
-            let traffic = f64::from(whole.slices) * whole.packets as f64 * each_packet;
+            let traffic = whole.all_strips() as f64 * whole.packets as f64 * each_packet;
             let each_round = PAUSE + f64::from(whole.slice_channels.value) * CHANNEL;
             let groups = whole.all_groups(self.items);
 
             // Each count of parts is tried once, with as many teams as it allows. Fewer teams take more
             // rounds, so the search ends when those alone cost too much.
+            let sms = if most_bands == 0 { 0 } else { self.sms as u32 / strips };
             let mut teams = whole.slices.min(sms);
             while teams > 0 && traffic + f64::from(whole.slices.div_ceil(teams)) * each_round < least {
-                let parts = u64::from(sms / teams);
-                let tiling = whole.split(parts.min(self.most_parts), self.items);
+                let bands = u64::from(sms / teams);
+                let tiling = whole.split(bands.min(most_bands), self.items);
                 let cost = self.cost(gpu, &tiling, teams.into());
                 let is_accurate = u64::from(tiling.groups) * u64::from(self.items) <= MAX_STEPS;
                 if is_accurate && cost < least {
                     least = cost;
                     best = Some((tiling, teams.into()));
                 }
-                if parts >= groups.min(self.most_parts) {
+                if bands >= groups.min(most_bands) {
                     break;
                 }
                 teams = sms / (sms / teams + 1);

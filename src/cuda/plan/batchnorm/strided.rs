@@ -3,7 +3,9 @@
 use super::parameters::is_backward;
 use super::teams::{Cut, Cutter, MOST_PACKETS, Walk, is_fused};
 use super::tiling::Dense;
-use super::{Planner, has_hidden_bits, has_short_slices, is_small, needs_sums, plan_with, writes};
+use super::{
+    Planner, has_good_slices, has_hidden_bits, has_short_slices, is_small, needs_sums, plan_with, writes,
+};
 use crate::cuda::kernels;
 use crate::cuda::params::batchnorm::*;
 use crate::cuda::plan::strategy::{Context, Strategy};
@@ -37,19 +39,24 @@ fn is_preferred(problem: &BatchNorm, cx: &Context) -> bool {
     if is_quick && (cut.parts == 1 || problem.elements() <= tuning.strided_quick_elements) {
         return true;
     }
-    // Whole packets are quicker, where the resident kernel or the ragged passes can read them.
-    let is_short = has_short_slices(problem, tuning) || problem.positions() <= tuning.strided_short_positions;
-    let has_slices = Dense::packets(problem).is_some_and(|dense| dense.for_passes(1).is_some());
-    let is_resident = has_slices && problem.dtype.size() < 8 && problem.training;
-    let is_ragged = problem.mask.is_present() && super::tiling::ragged(problem).is_some();
-    if !is_short && (is_resident || is_ragged) {
-        return false;
-    }
     // Long columns visit each page of DRAM for one line. Forward, that costs more than a second read.
-    let has_long_columns = cut.width > 1 && cut.parts > 1 && !is_one_wave && !is_backward(problem);
+    let has_columns = cut.width > 1 && cut.parts > 1;
+    let has_long_columns = has_columns && !is_one_wave && !is_backward(problem);
     let stays_on_chip = cut.packets() * cutter.packet_bytes() <= 2 * tuning.strided_thread_bytes;
     let fills_card = 4 * cutter.tiles(cut.width) * cut.parts * cut.threads() >= cutter.card_threads;
-    is_quick || (stays_on_chip && fills_card && !has_long_columns)
+    if !is_quick && (!stays_on_chip || !fills_card || has_long_columns) {
+        return false;
+    }
+    // Whole packets are quicker, where the resident kernel or the passes can read them.
+    let is_short = has_short_slices(problem, tuning) || problem.positions() <= tuning.strided_short_positions;
+    let is_light = problem.elements() * problem.dtype.size() <= tuning.strided_light_bytes;
+    let dense = Dense::packets(problem);
+    let has_few_rows = problem.outer() <= tuning.strided_light_rows;
+    let is_awkward = is_light && has_few_rows && dense.as_ref().is_some_and(Dense::has_only_wide_slices);
+    let is_resident = has_good_slices(problem, tuning) && problem.dtype.size() < 8 && problem.training;
+    let is_tall = has_columns && !is_light && problem.outer() >= tuning.passes_min_rows && dense.is_some();
+    let is_ragged = problem.mask.is_present() && super::tiling::ragged(problem).is_some();
+    is_short || !((is_resident && !is_awkward) || is_tall || is_ragged)
 }
 
 impl Planner<'_> {

@@ -138,14 +138,17 @@ impl<'a> Cutter<'a> {
         packets.div_ceil(waves.min(most_packets)).max(self.least_team().min(packets))
     }
 
-    /// The channels that make about so many bytes side by side, unless that leaves many threads without one.
+    /// The channels that make about so many bytes side by side.
+    fn width_of(&self, bytes: u64) -> u64 {
+        let channels = bytes.div_ceil(self.problem.inner() * self.problem.dtype.size());
+        channels.min(self.problem.statistics()).next_power_of_two()
+    }
+
+    /// The same, unless that leaves many threads without a channel.
     fn width_for(&self, bytes: u64) -> u64 {
-        let Self { problem, .. } = self;
-        let channels = problem.statistics();
-        let of_bytes =
-            |bytes: u64| bytes.div_ceil(problem.inner() * problem.dtype.size()).next_power_of_two();
-        let mut width = of_bytes(bytes).min(channels.next_power_of_two());
-        while width > of_bytes(32) && 4 * channels.next_multiple_of(width) > 5 * channels {
+        let channels = self.problem.statistics();
+        let mut width = self.width_of(bytes);
+        while width > self.width_of(SECTOR) && 4 * channels.next_multiple_of(width) > 5 * channels {
             width /= 2;
         }
         width
@@ -192,7 +195,8 @@ impl<'a> Cutter<'a> {
 
     /// For a pass in which a channel has about so many threads, in at most so many blocks.
     pub fn parts(&self, team: u64, most_parts: u64) -> Cut {
-        let width = self.width_for(2 * LINE);
+        // Idle threads cost less than tiles that cut through the lines of short rows.
+        let width = self.width_of(2 * LINE);
         let members = team.next_power_of_two().min((USUAL_THREADS / width).max(1));
         let width = self.widened(width, members);
         let parts = (team / members).min(most_parts).min(MAX_BLOCKS / self.tiles(width)).max(1);

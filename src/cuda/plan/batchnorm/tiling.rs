@@ -10,20 +10,26 @@ pub const MAX_STEPS: u64 = 4096;
 /// The passes' slices are up to 1 KB wide: enough for DRAM, with few coefficients for a block to work out.
 const PASS_WIDTH: u64 = 64;
 
-fn gcd(a: u64, b: u64) -> u64 {
+pub fn gcd(a: u64, b: u64) -> u64 {
     if b == 0 { a } else { gcd(b, a % b) }
 }
 
 impl Tiling {
-    /// Shares each slice among at most `parts` blocks, in groups of `items` packets for each thread.
-    pub fn split(mut self, parts: u64, items: u32) -> Self {
+    /// Shares each strip among at most `bands` blocks, in groups of `items` packets for each thread.
+    pub fn split(mut self, bands: u64, items: u32) -> Self {
         let groups = self.all_groups(items);
-        self.groups = groups.div_ceil(parts.max(1)) as u32;
-        self.parts = groups.div_ceil(self.groups.into()) as u32;
+        self.groups = groups.div_ceil(bands.max(1)) as u32;
+        self.bands = groups.div_ceil(self.groups.into()) as u32;
+        self.parts = self.bands * self.strips.value;
         self
     }
 
-    /// The groups in a slice.
+    /// Of all slices.
+    pub fn all_strips(&self) -> u64 {
+        u64::from(self.slices) * u64::from(self.strips.value)
+    }
+
+    /// The groups in a strip.
     pub fn all_groups(&self, items: u32) -> u64 {
         self.packets.div_ceil(u64::from(self.loaders * items)).max(1)
     }
@@ -71,9 +77,14 @@ fn tiling(
 ) -> Tiling {
     // With one channel to a slice, it does not matter which column a thread meets next.
     let single = slice_channels == 1;
+    let run = if single { 1 } else { run };
     Tiling {
         width: width.into(),
-        run: if single { 1 } else { run }.into(),
+        strips: 1.into(),
+        run: run.into(),
+        reach: run.into(),
+        slice_width: width as u32,
+        period: (slice_channels * run) as u32,
         gap: (pitch - width) as u32,
         packets,
         folds: 1,
@@ -81,7 +92,6 @@ fn tiling(
         sample_slices: channels.div_ceil(slice_channels).into(),
         channels: channels as u32,
         slices: (samples * channels.div_ceil(slice_channels)) as u32,
-        parts: 1,
         loaders: if single { THREADS } else { THREADS / width * width } as u32,
         ..Zeroable::zeroed()
     }
@@ -195,6 +205,7 @@ impl Dense {
         };
         let fits = tiling.loaders > 0 && u64::from(tiling.slice_channels.value) <= THREADS * lanes / 2;
         fits.then_some(Tiling {
+            entries: tiling.loaders * lanes as u32 / tiling.slice_channels.value,
             folds: folds as u32,
             sample_packets: whole_packets as u32,
             whole_packets: (samples * whole_packets) as u32,
@@ -205,12 +216,42 @@ impl Dense {
         })
     }
 
+    /// The narrowest slices, in strips of at most `width` packets that keep the most threads busy.
+    pub fn in_strips(&self, width: u64) -> Option<Tiling> {
+        let Self { extents, lanes, step } = *self;
+        let Extents { samples, outer, channels, inner } = extents;
+        let (slice_width, pitch) = (step * inner / lanes, channels * inner / lanes);
+        if step == 1 || !channels.is_multiple_of(step) || step * inner >= 1 << 30 {
+            return None;
+        }
+        let fewest = slice_width.div_ceil(width);
+        let widths = (fewest..fewest + fewest.min(3)).rev().map(|strips| slice_width.div_ceil(strips));
+        // Whole rows of a strip fill a block, so a gain of a few threads is not worth more strips.
+        let width = widths.max_by_key(|width| THREADS / width * width / 32)?;
+        let (whole_packets, reach) = (extents.sample_elements() / lanes, inner.min(width * lanes));
+        Some(Tiling {
+            strips: slice_width.div_ceil(width).into(),
+            reach: reach.into(),
+            slice_width: slice_width as u32,
+            period: (width * lanes) as u32,
+            entries: (THREADS / width * reach) as u32,
+            sample_packets: whole_packets as u32,
+            whole_packets: (samples * whole_packets) as u32,
+            ..tiling((samples, channels), step, width, pitch, outer * width, inner)
+        })
+    }
+
     /// Slices as even as they can be, at most `width` packets wide unless the narrowest is wider.
     pub fn up_to(&self, width: u64, folds: u64) -> Option<Tiling> {
         let most = (width * self.lanes / self.extents.inner / self.step).max(1);
         let steps = (self.extents.channels * folds).div_ceil(self.step);
         self.sliced(steps.div_ceil(steps.div_ceil(most)) * self.step, folds)
             .or_else(|| self.sliced(u64::MAX, 1))
+    }
+
+    /// Whether whole packets take strips, or dozens of channels in one slice. Both make a long exchange.
+    pub fn has_only_wide_slices(&self) -> bool {
+        self.up_to(1, 1).is_none_or(|narrowest| narrowest.slice_channels.value > 32)
     }
 
     pub fn for_passes(&self, slots: u64) -> Option<Tiling> {

@@ -33,7 +33,9 @@ fn is_preferred(problem: &BatchNorm, cx: &Context) -> bool {
         let has_planes = layout.form.spread < layout.form.lanes;
         let has_lone_planes = has_planes && layout.columns.log_parts == 0;
         let most_waves = if has_lone_planes { tuning.whole_max_plane_waves } else { is_light.into() };
-        let is_brief = (layout.columns.batches == 1 || is_small(problem)) && layout.waves <= most_waves;
+        let most_batches = if has_lone_planes && size == 2 { 2 } else { 1 };
+        let is_brief =
+            (layout.columns.batches <= most_batches || is_small(problem)) && layout.waves <= most_waves;
         // Short planes and narrow types gain most from whole packets.
         let needs_packets = size == 2 || problem.inner() * size <= tuning.whole_max_plane_bytes;
         is_brief || (has_planes && needs_packets && has_short_slices(problem, tuning))
@@ -88,6 +90,11 @@ impl Team {
         let sms = u64::from(gpu.sms);
         let most_parts = if gpu.clusters && problem.max_sms == 0 { MOST_CLUSTER_BLOCKS.into() } else { 1 };
         let wanted = packets.div_ceil(ITEMS).next_power_of_two().max(form.spread);
+        // Two smaller blocks share an SM, and one reads while the other adds up its sums.
+        let has_many_planes = form.spread == 1 && problem.dtype.size() == 2 && count > sms;
+        if has_many_planes && packets <= MEMBERS / 2 * ITEMS * MOST_BATCHES {
+            return Self { width: 1, members: wanted.min(MEMBERS / 2), parts: 1 };
+        }
         // Threads with several channels have many sums to shuffle, which more SMs do sooner.
         let prefers_cluster = form.spread > 1 && most_parts > 1;
         let most_threads = if prefers_cluster { MEMBERS / 2 } else { MEMBERS };
