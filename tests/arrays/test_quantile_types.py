@@ -53,6 +53,23 @@ def test_the_ends_of_time():
     assert abs(fs.nanquantile(ends, 0.75).item() - 2**62) <= 1
 
 
+@pytest.mark.parametrize(
+    "a", [None, {1, 2, 3}, {1: 2}.values(), (i for i in range(3)), np.array(["a", "b", "c"], object)]
+)
+def test_an_object_without_arithmetic_is_not_its_own_median(a):
+    for function in (fs.median, fs.nanmedian, lambda a: fs.quantile(a, 0.5)):
+        with pytest.raises(TypeError, match="cannot be interpolated"):
+            function(a)
+
+
+@pytest.mark.parametrize("dtype", [object, np.longdouble])
+def test_neighbours_whose_difference_overflows(dtype):
+    most = np.finfo(np.float64 if dtype is object else dtype).max
+    a = np.array([most, -most], dtype)
+    assert fs.median(a) == 0
+    assert fs.quantile(a, [0, 0.25, 1]).tolist() == [-most, -most * 0.75 + most * 0.25, most]
+
+
 def test_long_doubles_and_objects_keep_their_precision():
     a = 1 + np.finfo(np.longdouble).eps * np.array([4, 0, np.nan, 8, 2], np.longdouble)
     assert_array_equal(fs.nanquantile(a, [0, 0.5, 1]), np.nanquantile(a, [0, 0.5, 1]), strict=True)

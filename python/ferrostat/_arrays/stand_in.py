@@ -1,5 +1,6 @@
 """Dates, durations, long doubles and objects are selected through float64 keys that have their order."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -54,9 +55,22 @@ class StandIn:
                 self.dtype
             )
         else:
-            with np.errstate(invalid="ignore"):
+            with np.errstate(invalid="ignore", over="ignore"):
+                if self.dtype == object and self._distinct is not None and self._distinct.size:
+                    _check_arithmetic(self._distinct[0])
                 lower[apart] = _between_numbers(a, b, share, is_median)
         return np.asarray(lower)
+
+
+def _check_arithmetic(value: Any) -> None:
+    """NumPy takes a set or a generator for a single object, which would otherwise be its own median."""
+    try:
+        with contextlib.suppress(ArithmeticError):
+            _ = (value - value) / 2
+    except TypeError:
+        raise TypeError(
+            f"a is or holds a {type(value).__name__}, which cannot be interpolated; give an array or a list of numbers"
+        ) from None
 
 
 def _mean_of_ticks(a: NDArray[np.int64], b: NDArray[np.int64]) -> NDArray[Any]:
@@ -80,5 +94,7 @@ def _between_numbers(
     else:
         result = np.where(share < 0.5, a + (b - a) * share, b - (b - a) * (1 - share))
     infinite = (a == -np.inf) | (b == np.inf)
+    wide = ~infinite & ((result == np.inf) | (result == -np.inf))
+    result[wide] = a[wide] * (1 - share[wide]) + b[wide] * share[wide]
     result[infinite] = a[infinite] + b[infinite]
     return np.asarray(result)
