@@ -160,6 +160,33 @@ def test_the_derivative_by_q(device: str, interpolation: str) -> None:
     assert torch.autograd.gradcheck(function, q, check_forward_ad=True)
 
 
+@pytest.mark.parametrize(("interpolation", "expected"), [("linear", 12), ("lower", 0)])
+@pytest.mark.parametrize("skip_nan", [False, True])
+def test_a_result_that_is_nan_leaves_the_derivative_by_q_alone(
+    device: str, interpolation: str, expected: float, skip_nan: bool
+) -> None:
+    x = torch.tensor([[torch.nan] * 4, [1, 2, 4, 8]], device=device)
+    q, offsets = torch.tensor(0.7, device=device), torch.tensor([0, 4, 8], device=device)
+    options: dict[str, Any] = {"interpolation": interpolation}
+
+    def of_rows(q: Tensor) -> Tensor:
+        return (ft.nanquantile if skip_nan else ft.quantile)(x, q, 1, **options).nansum()
+
+    def of_segments(q: Tensor) -> Tensor:
+        return ft.segment_quantile(x.flatten(), q, offsets=offsets, skip_nan=skip_nan, **options).nansum()
+
+    for function in (of_rows, of_segments):
+        assert torch.autograd.grad(function(q.requires_grad_()), q)[0] == expected
+        assert torch.func.grad(function)(q) == expected
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_more_than_eight_dimensions(device: str, name: str) -> None:
+    x, where = torch.randn(25, *[2] * 8, device=device).transpose(1, 8), segments("offsets", device)
+    found = CALLS[name](x, **where)
+    assert torch.equal(found, CALLS[name](x.flatten(1), **where).unflatten(-1, x.shape[1:]))
+
+
 def test_the_gradient_goes_to_the_first_of_equal_values_and_never_from_padding(device: str) -> None:
     x = torch.tensor([5.0, 7, 5, 5, torch.inf], device=device, requires_grad=True)
     offsets = torch.tensor([0, 4, 4, 5], device=device)

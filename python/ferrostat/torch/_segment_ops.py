@@ -17,6 +17,8 @@ from ferrostat.torch._ops import Dims, MaybeTensor
 Pair = tuple[Tensor, Tensor]
 Fill = int | float | None
 
+_MOST_DIMENSIONS = 8
+
 
 def _define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     name = _ops.in_python.define(schema)
@@ -53,6 +55,9 @@ def _select(
     name: str, kind: Any, operands: Pair, flags: int, results: Pair, *q: int | None, **fields: Any
 ) -> Pair:
     input, offsets = operands
+    if input.ndim > _MOST_DIMENSIONS:
+        check_storage(input=input)
+        input = input.flatten(1)
     flags |= _abi.OFFSETS_I32 * (offsets.dtype == torch.int32)
     described = _describe(name, kind, _calls.layout(input), flags, segments=offsets.shape[0] - 1, **fields)
     offsets = _calls.dense("offsets", offsets)

@@ -229,6 +229,9 @@ def segment_quantile(
             (), scalar, dtype=torch.float32 if input.dtype == torch.float32 else torch.float64
         )
     positions = _positions(values, offsets, given, skip_nan)
+    if follows_q:
+        # Where no weight moves, a product with 0 would still pass a neighbour's NaN on to q.
+        positions = positions.where(~results.isnan() & (interpolation == "linear"), positions.detach())
     # The product gives every interpolation a derivative by q, though most have 0.
     upper = neighbours(positions, interpolation)[2] + 0 * positions
     weights = torch.stack([1 - upper, upper][: len(sides)]).where(indices >= 0, 0)

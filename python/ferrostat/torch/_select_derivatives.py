@@ -165,7 +165,8 @@ def _with_derivative_by_q(weights: Tensor, input: Tensor, q: Tensor, options: tu
     nans = input.detach().reshape(shape).isnan().sum(axis, keepdim=keepdim and dim is not None)
     last = (shape[axis] - 1 - nans).clamp(min=0) if skip_nan else (nans == 0) * (shape[axis] - 1)
     change = (q - q.detach()).double().reshape([*q.shape, *[1] * (weights.ndim - 1 - q.ndim)])
-    change = change * (last if interpolation == "linear" else last * 0)
+    # Where no weight moves, a product with 0 would still pass a neighbour's NaN on to q.
+    change = (change * last).where((last > 0) & (interpolation == "linear"), 0)
     return weights + torch.stack([-change, change])
 
 
