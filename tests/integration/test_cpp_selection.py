@@ -115,6 +115,14 @@ def test_a_quantile_is_the_same_with_a_gradient(bound, device):
     assert bound.quantile.scalar(long, 0.5, None, False, "linear") == 1
 
 
+def test_a_row_of_nan_stays_out_of_the_gradient_by_q(bound, device):
+    x = torch.tensor([[torch.nan] * 4, [1, 2, 4, 8]], device=device)
+    for function in (bound.quantile.default, bound.nanquantile.default):
+        q = x.new_tensor(0.7).requires_grad_()
+        function(x, q, 1, False, "linear")[1].backward()
+        assert q.grad == 12
+
+
 def test_out_forms(bound, device):
     x = distinct(device)
     q, values, indices = x.new_tensor([0.2, 0.9]), x.new_empty(0), x.new_empty(0, dtype=torch.int64)

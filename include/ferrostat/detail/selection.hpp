@@ -326,7 +326,8 @@ struct Quantiles {
         skip_nan ? nans.neg().add(length() - 1).clamp_min(0) : nans.eq(0).mul(length() - 1);
     Shape leading = q.sizes().vec();
     leading.resize(result_dims, 1);
-    return q.sub(q.detach()).to(at::kDouble).reshape(leading).mul(last);
+    // Where no weight moves, a product with 0 would still pass a neighbour's NaN on to q.
+    return q.sub(q.detach()).to(at::kDouble).reshape(leading).mul(last).where(last.gt(0), 0);
   }
 };
 
