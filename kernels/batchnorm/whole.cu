@@ -41,6 +41,8 @@ class Whole {
       Pair totals[WHOLE_MEMBERS];
     };
     bool left_range[WHOLE_MEMBERS];
+    // Of each warp of clerks.
+    u8 findings[32];
   };
 
   const NormParams& p;
@@ -158,10 +160,23 @@ class Whole {
 
   enum Finding { DONE, AGAIN, LEFT_RANGE };
 
+  // The two roles meet at different instructions, which __syncthreads does not allow.
+  static DEVICE void meet() { ptx::named_barrier(1, blockDim.x); }
+
+  // A clerk's warp calls it before `agree`.
+  DEVICE void report(Shared& shared, bool cancels, bool left_range) const {
+    const bool any_cancels = !BACKWARD && __any_sync(ALL_LANES, cancels);
+    const Finding otherwise = __any_sync(ALL_LANES, left_range) ? LEFT_RANGE : DONE;
+    if (lane_id() == 0) shared.findings[clerk / 32] = any_cancels ? AGAIN : otherwise;
+  }
+
   // A barrier, after which all threads know what the clerks found.
-  DEVICE Finding agree(bool cancels, bool left_range) const {
-    if (__builtin_expect(!__syncthreads_or(cancels | left_range), 1)) return DONE;
-    if (BACKWARD || !__syncthreads_or(cancels)) return LEFT_RANGE;
+  DEVICE Finding agree(const Shared& shared) const {
+    meet();
+    const bool is_reported = columns.first_clerk + 32 * lane_id() < blockDim.x;
+    const u32 finding = is_reported ? shared.findings[lane_id()] : DONE;
+    if (__builtin_expect(!__any_sync(ALL_LANES, finding != DONE), 1)) return DONE;
+    if (BACKWARD || !__any_sync(ALL_LANES, finding == AGAIN)) return LEFT_RANGE;
     if (parts > 1) cluster_arrive();
     return AGAIN;
   }
@@ -218,7 +233,7 @@ class Whole {
     enter(first_column);
     load(0);
     if (BACKWARD) {
-      __syncthreads();
+      meet();
       adopt(shared);
     } else {
 #pragma unroll
@@ -228,9 +243,9 @@ class Whole {
     for (;;) {
       sum();
       add_up_warp(shared);
-      __syncthreads();
+      meet();
       if (parts > 1) add_up_blocks(false, {});
-      const Finding finding = agree(false, false);
+      const Finding finding = agree(shared);
       if (finding == LEFT_RANGE) return true;
       adopt(shared);
       if (finding == DONE) break;
@@ -247,12 +262,12 @@ class Whole {
     if (BACKWARD) {
       shared.channels[clerk] =
           p.activation ? Channel::forward(in, Statistics::given(p, in)) : Channel{Real(in.mean)};
-      __syncthreads();
+      meet();
     }
     Real shift = 0;
 #pragma unroll 1
     for (u32 round = 1;; round++) {
-      __syncthreads();
+      meet();
       Sums sums = add_up_block(shared, has_channel ? clerk : 0);
       if (parts > 1) sums = add_up_blocks(true, sums);
       const Moments total{columns.positions, shift, sums.sum, sums.squares};
@@ -263,7 +278,8 @@ class Whole {
       const bool is_far = total.deviations(share) * 8 <= total.squares;
       const bool cancels = !BACKWARD & !left_range & is_far & (k.mean != shift) & (round < MOST_ROUNDS);
       shift = k.mean;
-      const Finding finding = agree(has_channel & cancels, has_channel & left_range);
+      report(shared, has_channel & cancels, has_channel & left_range);
+      const Finding finding = agree(shared);
       if (finding == AGAIN) continue;
       if (has_channel && part == 0 && !left_range) outcome.conclude(p, channel, in);
       if (finding == DONE) return false;

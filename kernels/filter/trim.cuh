@@ -148,6 +148,7 @@ struct Candidates {
       });
     });
     const u32 below = sum_over_block(own_below).all;
+    const Bracket<Key> known[2] = {brackets[0], brackets[1]};
     __syncthreads();
     const u32* const own = &bins[threadIdx.x].x;
     const Sums sums = sum_over_block(own[0] + own[1] + own[2] + own[3]);
@@ -155,7 +156,7 @@ struct Candidates {
 #pragma unroll
       for (int i = 0; i < 2; i++) {
         if (ranks[i] - found.below >= found.count) continue;
-        if (found.low >= brackets[i].low && found.high <= brackets[i].high) brackets[i] = found;
+        if (found.low >= known[i].low && found.high <= known[i].high) brackets[i] = found;
       }
     };
     // The first thread also answers for what lies outside.
@@ -209,7 +210,10 @@ struct Candidates {
     cut.count = outer.below + high.below + high.count - cut.trimmed.below;
     cut.first += !fits(low);
     cut.last -= !fits(high);
-    if (cut.low == cut.high) cut.first = 1, cut.last = 0;
+    if (cut.low == cut.high) {
+      cut.first = 1;
+      cut.last = 0;
+    }
     return cut;
   }
 

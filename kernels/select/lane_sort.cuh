@@ -21,7 +21,8 @@ struct LaneSort {
 #pragma unroll
       for (u32 i = 0; i < RUN / 2; i++) {
         const Key a = keys[i], b = keys[RUN - 1 - i];
-        keys[i] = meet(a, b, 2 * half - 1, half), keys[RUN - 1 - i] = meet(b, a, 2 * half - 1, half);
+        keys[i] = meet(a, b, 2 * half - 1, half);
+        keys[RUN - 1 - i] = meet(b, a, 2 * half - 1, half);
       }
 #pragma unroll 1
       for (u32 gap = half / 2; gap; gap /= 2) {
