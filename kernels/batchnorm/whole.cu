@@ -160,8 +160,8 @@ class Whole {
 
   enum Finding { DONE, AGAIN, LEFT_RANGE };
 
-  // The two roles meet at different instructions, which __syncthreads does not allow.
-  static DEVICE void meet() { ptx::named_barrier(1, blockDim.x); }
+  // The two roles meet at different instructions, which only a barrier that is not aligned allows.
+  static DEVICE void meet() { __barrier_sync(0); }
 
   // A clerk's warp calls it before `agree`.
   DEVICE void report(Shared& shared, bool cancels, bool left_range) const {

@@ -59,6 +59,7 @@ Pair with_any_nan(Pair pair) {
 // Barriers and warps.
 
 inline void __syncthreads() { emulation::meet_block(); }
+inline void __barrier_sync(unsigned name) { emulation::meet_block(name); }
 inline int __syncthreads_or(int vote) { return emulation::meet_block(0, 0, vote); }
 inline void __syncwarp(unsigned mask = ~0u) { emulation::meet_warp(emulation::SYNC, mask); }
 inline void __threadfence() {}
