@@ -35,6 +35,19 @@ def total(results):
     return sum(result.square().sum() for result in results if result.is_floating_point())
 
 
+def segment_samples(device):
+    x, offsets = torch.randn(25, 3, device=device), torch.tensor([1, 1, 4, 12, 13, 24], device=device)
+    indices = ft.segment_topk(x, 4, offsets=offsets).indices
+    gradient = torch.randn(5, 4, 3, device=device, requires_grad=True)
+    return [
+        ("segment_topk", (x, offsets, 4, 0)),
+        ("segment_median", (x, offsets, 0, 1.5)),
+        ("segment_quantile", (x.int(), offsets, torch.rand(2, device=device), 0.0, 0, 0, 1)),
+        ("segment_order", (torch.randint(7, (25,), device=device), 25, 7)),
+        *[("segment_spread", (gradient, indices, [25, 3], repeats)) for repeats in (False, True)],
+    ]
+
+
 def operator_samples(device):
     operands = batch_norm_operands((4, 3, 5), device, residual=True, mask=True)
     x, weight, bias, residual, mask = (tensor.detach() for tensor in operands)
@@ -73,6 +86,7 @@ def operator_samples(device):
             (operands[0], True, None, [3, 1, 3], [0] * 3, [0, 1, 1], False, None, 40.0, 0.5, False),
         ),
         ("rank_filter_backward", (operands[0], torch.randint(-1, x.numel(), x.shape, device=device))),
+        *segment_samples(device),
         ("norm_statistics", (x, mask)),
         ("scattered", (rows[..., 0], lengths, (5, 9), 1, True)),
         ("norm_with_derivatives", (*operands[:4], mask, None, None, None, 4, 0.0, 1e-5)),

@@ -9,7 +9,6 @@ from typing import Any
 import ferrostat.torch as ft
 import pytest
 import torch
-from ferrostat.torch import _segment_ops
 from torch import Tensor
 
 OFFSETS = [1, 8, 8, 9, 20, 24]
@@ -216,21 +215,6 @@ def test_transforms(device: str, name: str) -> None:
     (expected,) = torch.autograd.grad(loss(x, where["index"]), x)
     for index, dim in [(where["index"], None), (where["index"].expand(3, -1), 0)]:
         torch.testing.assert_close(torch.vmap(torch.func.grad(loss), (1, dim), 1)(x, index), expected)
-
-
-def test_the_operators(device: str) -> None:
-    x, offsets = torch.randn(25, 3, device=device), torch.tensor(OFFSETS, device=device)
-    indices = ft.segment_topk(x, 4, offsets=offsets).indices
-    gradient = torch.randn(5, 4, 3, device=device, requires_grad=True)
-    for op, arguments in [
-        (_segment_ops.topk, (x, offsets, 4, 0)),
-        (_segment_ops.median, (x, offsets, 0, 1.5)),
-        (_segment_ops.quantile, (x.int(), offsets, torch.rand(2, device=device), 0.0, 0, 0, 1)),
-        (_segment_ops.order, (segments("index", device)["index"], 25, 7)),
-        (_segment_ops.spread, (gradient, indices, [25, 3], False)),
-        (_segment_ops.spread, (gradient, indices, [25, 3], True)),
-    ]:
-        torch.library.opcheck(op, arguments)
 
 
 @pytest.mark.parametrize("name", CALLS)
