@@ -65,7 +65,7 @@ def test_more_q_than_the_workspace_holds(backend, case):
     ("field", "value", "message"),
     [
         ("weights", None, "neighbours and weights"),
-        ("flags", _abi.QUANTILE_ELEMENTS, "lower, higher or nearest"),
+        ("flags", _abi.QUANTILE_ELEMENTS, "lower, higher, nearest"),
     ],
 )
 def test_options_that_do_not_go_together(backend, field, value, message):

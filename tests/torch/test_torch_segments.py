@@ -1,6 +1,7 @@
 """Selection by segment: results, gradients, transforms, compilation and graphs."""
 
 import itertools
+import gc
 import runpy
 from collections.abc import Callable
 from pathlib import Path
@@ -241,6 +242,8 @@ def test_a_graph_replays_on_other_segments(name: str, kind: str) -> None:
         y = CALLS[name](x, **where)
         return y.detach(), *torch.autograd.grad(y.square().sum(), x)
 
+    # Collecting another test's graph or module meanwhile would spoil the capture.
+    gc.collect()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         replayed = step()
     where[kind].copy_(where[kind] // 2)
