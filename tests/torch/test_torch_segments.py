@@ -1,7 +1,7 @@
 """Selection by segment: results, gradients, transforms, compilation and graphs."""
 
-import itertools
 import gc
+import itertools
 import runpy
 from collections.abc import Callable
 from pathlib import Path
