@@ -53,13 +53,6 @@ DEVICE void merge_ranks(const NormParams& p) {
   });
 }
 
-// A term whose leading bits are in `sum`, and the rest in `squares`. Terms of like size then add up exactly.
-DEVICE Moments in_two_parts(double term) {
-  if (!isfinite(term)) return {1, 0, term};
-  const double leading = bit_cast<double>(bit_cast<u64>(term) >> 26 << 26);
-  return {1, 0, leading, term - leading};
-}
-
 // Adds up the samples' shares of instance norm's running buffers, or of its parameters' gradients. Item 2 c
 // is a channel's first number, and item 2 c + 1 its second.
 template <bool BACKWARD>
@@ -73,17 +66,16 @@ DEVICE void merge_samples(const NormParams& p) {
       const Pair share = global<const Pair>(p.shares)[sample * channels + item / 2];
       const bool is_absent =
           !BACKWARD && (share.second == NO_POSITION || (share.second == ONE_POSITION && item % 2));
-      return is_absent ? Moments{} : in_two_parts((item % 2 ? share.second : share.first) * unit);
+      return is_absent ? Moments{} : Moments{1, 0, (item % 2 ? share.second : share.first) * unit};
     };
     merge_channels(items, samples, fetch, [&](u32 i, const Moments& total) {
       const ArrayPair& arrays = BACKWARD ? p.results : p.given;
       const u32 item = first + i, c = item / 2;
       const u64 array = item % 2 ? arrays.second : arrays.first;
       if (!array || total.count == 0) return;
-      const double sum = total.sum + total.squares;
-      if (BACKWARD) return store_real(array, arrays.real_type, c, sum);
+      if (BACKWARD) return store_real(array, arrays.real_type, c, total.sum);
       const double old = StoredReal(array, arrays.first_size, c).value(arrays.real_type);
-      move_running(p, array, c, old, sum / total.count / unit);
+      move_running(p, array, c, old, total.sum / total.count / unit);
     });
   });
 }

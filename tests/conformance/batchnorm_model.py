@@ -105,7 +105,9 @@ class Model:
         return values.sum(self.summed_axes, kind, keepdims=True).astype(self.real) * self.repeats
 
     def over_samples(self, values):
-        return values.sum(0, keepdims=True) if self.by_sample else values
+        if not self.by_sample:
+            return values
+        return values.sum(0, np.longdouble, keepdims=True).astype(self.real)
 
     def moments(self, x, valid):
         """The count, the means and the sums of squared deviations."""
@@ -155,7 +157,12 @@ class Model:
             takes_part = self.count >= needed
             shares = step * takes_part / np.maximum(self.over_samples(takes_part), 1)
             moved = (1 - self.over_samples(shares)) * old + self.over_samples(shares * new)
-            self.want[name] = (moved, self.over_samples(shares * slack) + self.rounding * np.abs(old))
+            # The samples add up in float64, and each addition rounds.
+            adding = (case.shape[0] - 1) * self.by_sample * 2.0**-53 * np.abs(new)
+            self.want[name] = (
+                moved,
+                self.over_samples(shares * (slack + adding)) + self.rounding * np.abs(old),
+            )
 
     def activate(self, y, slack, recomputed_slack):
         name = self.case.function

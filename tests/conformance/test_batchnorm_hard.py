@@ -51,7 +51,7 @@ def test_a_constant_channel_gives_exactly_the_bias(backend, shape, dtype):
         same_bits(f"{case}: output", output, np.broadcast_to(given["bias"], output.shape))
 
 
-def test_the_running_mean_of_many_samples_gathers_no_rounding(backend):
+def test_the_running_mean_of_many_constant_samples(backend):
     options = {"dtype": "f64", "data": "constant", "own_parameters": True, "own_running": True}
     BatchNorm((221, 2, 81), axis=-1, instance=True, momentum=1.0, **options).run(backend)
 

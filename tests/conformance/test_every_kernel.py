@@ -61,6 +61,7 @@ BATCHNORMS = [
     BatchNorm((300, 63), layout="padded"),
     BatchNorm((3, 301)),
     BatchNorm((3, 1000), training=False),
+    BatchNorm((9, 333, 3), training=False, layout="offset"),
     BatchNorm((37, 640), training=False, relu=True, residual="dense"),
     # Too long for a cluster to hold.
     BatchNorm((26_000, 8)),
