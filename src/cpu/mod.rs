@@ -17,6 +17,7 @@ mod threads;
 use crate::error::Result;
 use crate::problem::Problem;
 use fearless_simd::Level;
+pub use threads::with_team;
 
 /// Runs a problem that is not empty on at most `threads` threads, or on every core for 0.
 ///
@@ -24,8 +25,9 @@ use fearless_simd::Level;
 /// The problem's addresses are host buffers of the sizes that it describes.
 pub unsafe fn run(problem: &Problem, threads: usize) -> Result<()> {
     let threads = if threads == 0 { threads::cores() } else { threads.min(threads::cores()) };
+    let tuning = if threads::has_team() { &ON_A_TEAM } else { &TUNING };
     // SAFETY: passed on from the caller.
-    unsafe { Cpu { level: Level::new(), threads, tuning: &TUNING }.run(problem) }
+    unsafe { Cpu { level: Level::new(), threads, tuning }.run(problem) }
 }
 
 /// What some part of a call may use.
@@ -41,6 +43,8 @@ struct Cpu {
 struct Tuning {
     /// The fewest elements that are worth a thread.
     grain: usize,
+    /// The fewest elements in a tile of batchnorm. It sets the order of the sums, so it must not follow the threads.
+    tile: usize,
     /// The longest row that is worked on in one lane of a vector.
     lane_row: usize,
     /// The longest row that is selected from as a whole, without a bracket.
@@ -51,6 +55,8 @@ struct Tuning {
     long_run: usize,
     /// The most channels, counted once for each sample, in a part of a batchnorm with few values in each.
     part: usize,
+    /// The bytes of the input in a part of a larger batchnorm whose channels lie in runs.
+    cached_part: usize,
     /// The most values in a window that a filter takes a network for, for keys of 1, 2, 4 and 8 bytes.
     network_window: [u64; 4],
     /// The fewest outputs, for each of those values, that repay making the network.
@@ -66,6 +72,7 @@ struct Tuning {
 const TUNING: Tuning = Tuning {
     // About 20 us of reading, which is what it takes to wake a thread.
     grain: 1 << 16,
+    tile: 1 << 14,
     // A sorting network's n log^2 n steps catch up with quickselect near here, and an index still fits 8 bits.
     lane_row: 127,
     // Two copies of such a row stay in the L2 cache, and a sample of it would leave a wide bracket.
@@ -76,6 +83,8 @@ const TUNING: Tuning = Tuning {
     long_run: 512,
     // Their numbers take about 100 KB, which stays in the L2 cache.
     part: 1024,
+    // The input and the gradients then stay in the L2 cache between the two passes.
+    cached_part: 1 << 18,
     network_window: [500, 300, 170, 50],
     network_outputs: 300,
     histogram_window: 200,
@@ -83,6 +92,9 @@ const TUNING: Tuning = Tuning {
     sliding_tile: 1024,
     reread_window: 150,
 };
+
+/// A team's threads are mostly awake, and start within a microsecond or two.
+const ON_A_TEAM: Tuning = Tuning { grain: 1 << 14, ..TUNING };
 
 impl Cpu {
     /// # Safety

@@ -93,7 +93,7 @@ const LONG_ROW: usize = 32;
 /// # Safety
 /// The items of `from` are readable, those of `to` are writable, and the two do not overlap.
 #[inline]
-unsafe fn copy<T: Copy>(from: (*const T, [isize; 2]), to: (*mut T, [isize; 2]), shape: [usize; 2]) {
+pub unsafe fn copy<T: Copy>(from: (*const T, [isize; 2]), to: (*mut T, [isize; 2]), shape: [usize; 2]) {
     let ((from, mut reads), (to, mut writes), [mut rows, mut columns]) = (from, to, shape);
     let is_large = rows >= SIDE && columns >= SIDE;
     let is_dense = reads[1] == 1 && writes[1] == 1 && columns >= SIDE;

@@ -1,11 +1,12 @@
-//! Sharing work between the calling thread and a pool.
+//! Sharing work between the calling thread and a pool, or a framework's own threads.
 //!
-//! The caller always works, and never waits for a helper to start. So a call finishes when the pool is busy
-//! with another call, and when no thread can be created.
+//! The caller always works, and never waits for one of the pool's helpers to start. So a call finishes when the
+//! pool is busy with another call, and when no thread can be created.
 
-use super::Cpu;
+use super::{Cpu, scratch};
 use crate::error::Result;
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
+use std::cell::Cell;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering};
@@ -21,6 +22,27 @@ const PATIENCE: Duration = Duration::from_micros(100);
 static POOL: AtomicPtr<ThreadPool> = AtomicPtr::new(std::ptr::null_mut());
 static CORES: AtomicUsize = AtomicUsize::new(0);
 static WATCHING_FORKS: AtomicBool = AtomicBool::new(false);
+static IS_FORKED: AtomicBool = AtomicBool::new(false);
+
+/// Runs some work on up to so many of a framework's threads, each with its number, and waits for them.
+pub type Team = fn(usize, &(dyn Fn(usize) + Sync));
+
+thread_local! {
+    static TEAM: Cell<Option<Team>> = const { Cell::new(None) };
+}
+
+/// Has `call` work on a team. A framework's threads spin between its operations, on the cores that the pool needs.
+/// A forked child keeps to its pool, since GNU OpenMP would wait for ever for the parent's threads.
+pub fn with_team<R>(team: Team, call: impl FnOnce() -> R) -> R {
+    let outer = TEAM.replace((watch_forks() && !IS_FORKED.load(Ordering::Relaxed)).then_some(team));
+    let result = call();
+    TEAM.set(outer);
+    result
+}
+
+pub fn has_team() -> bool {
+    TEAM.get().is_some()
+}
 
 impl Cpu {
     /// With no more threads than this many elements are worth.
@@ -43,9 +65,9 @@ impl Cpu {
     }
 
     /// Does every task, or stops at an error. The caller works with `scratch`, and each helper with its own.
-    pub(super) fn each<T, W: Default>(
+    pub(super) fn each<T: Send, W: Default>(
         self,
-        mut tasks: impl ExactSizeIterator<Item = T> + Send,
+        mut tasks: impl ExactSizeIterator<Item = T>,
         scratch: &mut W,
         work: impl Fn(&mut W, T) -> Result<()> + Sync,
     ) -> Result<()> {
@@ -53,10 +75,36 @@ impl Cpu {
         if threads <= 1 {
             return tasks.try_for_each(|task| work(scratch, task));
         }
-        let queue = Mutex::new(tasks);
-        let next = || queue.lock().ok()?.next();
-        let drain = |scratch: &mut W| std::iter::from_fn(next).try_for_each(|task| work(scratch, task));
-        together(threads - 1, &mut || drain(scratch), &|| drain(&mut W::default()))
+        let slots = scratch::collect(tasks.map(|task| Mutex::new(Some(task))))?;
+        let shares = Shares::new(slots.len(), threads);
+        let drain = |scratch: &mut W, mut share| {
+            while let Some(task) = shares.next(&mut share).and_then(|i| slots[i].lock().ok()?.take()) {
+                work(scratch, task)?;
+            }
+            Ok(())
+        };
+        together(threads - 1, &mut || drain(scratch, [0; 2]), &|own| drain(&mut W::default(), [own; 2]))
+    }
+}
+
+/// Each thread has a run of tasks, as in a framework's loops, whose data is then still in that core's cache.
+struct Shares(Vec<Mutex<Range<usize>>>);
+
+impl Shares {
+    fn new(tasks: usize, threads: usize) -> Self {
+        Self((0..threads).map(|i| Mutex::new(i * tasks / threads..(i + 1) * tasks / threads)).collect())
+    }
+
+    /// A task from the front of a thread's own share, or else from the back of the next that has one.
+    fn next(&self, [own, current]: &mut [usize; 2]) -> Option<usize> {
+        while *current < *own + self.0.len() {
+            let mut share = self.0[*current % self.0.len()].lock().ok()?;
+            if let Some(task) = if current == own { share.next() } else { share.next_back() } {
+                return Some(task);
+            }
+            *current += 1;
+        }
+        None
     }
 }
 
@@ -76,7 +124,8 @@ pub fn cores() -> usize {
     cores
 }
 
-type Help<'a> = &'a (dyn Fn() -> Result<()> + Sync);
+/// It gets its thread's number.
+type Help<'a> = &'a (dyn Fn(usize) -> Result<()> + Sync);
 
 struct Job {
     /// Helpers hold the read lock while they work. Those that come late find nothing.
@@ -84,17 +133,21 @@ struct Job {
     outcome: Mutex<Result<()>>,
 }
 
-/// Runs `lead` here, and `help` on each of up to `helpers` threads that start before `lead` returns.
+/// Runs `lead` here, and `help` on each of up to `helpers` threads that start before `lead` returns. A team, which
+/// includes this thread, runs `help` first.
 fn together(helpers: usize, lead: &mut dyn FnMut() -> Result<()>, help: Help) -> Result<()> {
-    let Some(pool) = pool(helpers) else { return lead() };
     // SAFETY: the reference is only used under the read lock, and `closing` takes it away under the write lock
     // before this function returns or unwinds.
     let help = unsafe { std::mem::transmute::<Help, Help<'static>>(help) };
     let job = Arc::new(Job { help: RwLock::new(Some(help)), outcome: Mutex::new(Ok(())) });
     let closing = Closing(&job);
-    for _ in 0..helpers {
-        let job = Arc::clone(&job);
-        pool.spawn(move || job.join());
+    if let Some(team) = TEAM.get() {
+        team(helpers + 1, &|number| job.join(number));
+    } else if let Some(pool) = pool(helpers) {
+        for number in 1..=helpers {
+            let job = Arc::clone(&job);
+            pool.spawn(move || job.join(number));
+        }
     }
     lead()?;
     drop(closing);
@@ -102,10 +155,10 @@ fn together(helpers: usize, lead: &mut dyn FnMut() -> Result<()>, help: Help) ->
 }
 
 impl Job {
-    fn join(&self) {
+    fn join(&self, number: usize) {
         let Ok(open) = self.help.try_read() else { return };
         let Some(help) = *open else { return };
-        let outcome = catch_unwind(AssertUnwindSafe(help))
+        let outcome = catch_unwind(AssertUnwindSafe(|| help(number)))
             .unwrap_or_else(|_| Err(error!(Internal, "a CPU worker thread panicked; please report this")));
         if outcome.is_err() {
             *self.outcome.lock().unwrap_or_else(PoisonError::into_inner) = outcome;
@@ -155,10 +208,22 @@ fn watch_forks() -> bool {
     extern "C" fn forget() {
         POOL.store(std::ptr::null_mut(), Ordering::Relaxed);
         CORES.store(0, Ordering::Relaxed);
+        IS_FORKED.store(true, Ordering::Relaxed);
+    }
+    if WATCHING_FORKS.load(Ordering::Acquire) {
+        return true;
     }
     // SAFETY: the handler only stores to atomics, which a child may do. Registering it twice is harmless.
-    let watching = WATCHING_FORKS.load(Ordering::Acquire)
-        || unsafe { libc::pthread_atfork(None, None, Some(forget)) } == 0;
+    let watching = unsafe { libc::pthread_atfork(None, None, Some(forget)) } == 0;
+    IS_FORKED.fetch_or(started_with_exec() != Some(true), Ordering::Relaxed);
     WATCHING_FORKS.fetch_or(watching, Ordering::Release);
     watching
+}
+
+/// A child may load the library only after the fork, which no handler then saw.
+fn started_with_exec() -> Option<bool> {
+    const PF_FORKNOEXEC: u32 = 0x40;
+    let status = std::fs::read_to_string("/proc/self/stat").ok()?;
+    let flags: u32 = status.rsplit_once(')')?.1.split_whitespace().nth(6)?.parse().ok()?;
+    Some(flags & PF_FORKNOEXEC == 0)
 }

@@ -78,7 +78,9 @@ pub fn run<Desc>(
     unsafe {
         let record = ask!(aoti_record_function_start(name.as_ptr(), null_mut(), std::ptr::null(), 0))?;
         let _record = Held(record, shim().aoti_record_function_end);
-        let Device::Cuda(index) = device else { return check(function(null_mut(), 0, null_mut())) };
+        let Device::Cuda(index) = device else {
+            return check(crate::cpu::with_team(team, || function(null_mut(), 0, null_mut())));
+        };
         let cuda = shim::cuda().ok_or_else(|| refusal!(NotImplemented, "ferrostat needs an NVIDIA GPU"))?;
         let _guard = if ask!(aoti_torch_get_current_device_index())? == index {
             None
@@ -99,6 +101,16 @@ pub fn run<Desc>(
         // PyTorch knows each tensor's device, and the callers have compared them.
         check(crate::cuda::with_known_buffers(|| function(workspace, bytes, stream.cast())))
     }
+}
+
+/// If PyTorch fails to run it, the calling thread does the work afterwards.
+fn team(threads: usize, mut work: &(dyn Fn(usize) + Sync)) {
+    unsafe extern "C" fn member(number: i64, _: i64, work: Handle) {
+        // SAFETY: it is the reference below, which outlives the loop.
+        unsafe { (*work.cast::<&(dyn Fn(usize) + Sync)>())(number as usize) }
+    }
+    // SAFETY: `member` gets what it expects, and the work catches its own panics.
+    unsafe { (shim().torch_parallel_for)(0, threads as i64, 1, member, (&raw mut work).cast()) };
 }
 
 fn no_stream(device: Device) -> Exception {

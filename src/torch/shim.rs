@@ -75,6 +75,7 @@ entry_points! { Shim:
     aoti_record_function_end(Handle) -> i32;
     aoti_torch_grad_mode_is_enabled() -> bool;
     torch_get_num_threads(*mut u32) -> i32;
+    torch_parallel_for(i64, i64, i64, unsafe extern "C" fn(i64, i64, Handle), Handle) -> i32;
     aoti_torch_get_current_device_index(*mut i32) -> i32;
     aoti_torch_create_device_guard(i32, *mut Handle) -> i32;
     aoti_torch_delete_device_guard(Handle) -> i32;

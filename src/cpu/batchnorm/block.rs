@@ -16,6 +16,12 @@ pub enum Pass {
     Gradients,
 }
 
+impl Pass {
+    pub fn sums(self) -> bool {
+        matches!(self, Self::Moments | Self::GradientSums)
+    }
+}
+
 /// The coefficients of a part's channels, or of a block's columns. The centre is the mean as a [`Real`]. The
 /// shift and the offset make up for what that rounding lost.
 #[derive(Clone, Copy, Default)]

@@ -2,8 +2,8 @@
 
 use super::block::{Block, Pass};
 use super::element::{Element, LANES};
-use super::vectors::{FUSED, GENERAL, Kernel, Options, PLAIN};
-use crate::cpu::strided::{AHEAD, prefetch, prefetch_all};
+use super::vectors::{FUSED, GENERAL, Kernel, Options, PLAIN, Place};
+use crate::cpu::strided::{AHEAD, prefetch_all};
 use crate::problem::Activation;
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f64x8};
@@ -55,20 +55,28 @@ pub unsafe fn on_runs<T: Element>(level: Level, pass: Pass, block: &Block<T>) {
     }
 }
 
+impl<T: Element, S: Simd, const OPTIONS: Options, const RUNS: bool> Kernel<T, S, OPTIONS, RUNS> {
+    /// Asks for so many elements of what the pass reads. The place may lie beyond the block.
+    #[inline(always)]
+    fn prefetch<const GRADIENT: bool>(&self, (row, column): Place, len: usize) {
+        prefetch_all(self.block.input.at::<T>(row, column), len);
+        if GRADIENT {
+            prefetch_all(self.block.grad_output.at::<T>(row, column), len);
+        }
+    }
+}
+
 impl<T: Element, S: Simd, const OPTIONS: Options> Kernel<T, S, OPTIONS, false> {
     #[inline(always)]
     unsafe fn sum<const GRADIENT: bool>(&self) {
-        let Block { rows, width, input, grad_output, settings, .. } = self.block;
+        let Block { rows, width, settings, .. } = self.block;
         // Going down the columns confuses the hardware, so later rows are prefetched in the order of memory.
         let ahead = self.rows_ahead().max(DEPTH);
         for top in (0..rows).step_by(DEPTH) {
             let mut next = (top + ahead, 0);
             for column in (0..width / LANES).map(|vector| vector * LANES) {
                 if settings.is_deep {
-                    prefetch_all(input.at::<T>(next.0, next.1), DEPTH * LANES);
-                }
-                if GRADIENT && settings.is_deep {
-                    prefetch_all(grad_output.at::<T>(next.0, next.1), DEPTH * LANES);
+                    self.prefetch::<GRADIENT>(next, DEPTH * LANES);
                 }
                 next.1 += DEPTH * LANES;
                 if next.1 >= width {
@@ -107,17 +115,26 @@ impl<T: Element, S: Simd, const OPTIONS: Options> Kernel<T, S, OPTIONS, false> {
 
     #[inline(always)]
     unsafe fn write<const GRADIENT: bool>(&self) {
-        let Block { rows, width, input, grad_output, settings, .. } = self.block;
+        let Block { rows, width, settings, .. } = self.block;
         // With few rows, what is needed next lies further along each.
         let ahead = if settings.is_deep { (self.rows_ahead(), 0) } else { (0, width) };
         for row in 0..rows {
-            for column in (0..width / LANES).map(|vector| vector * LANES) {
-                prefetch(input.at::<T>(row + ahead.0, column + ahead.1));
-                if GRADIENT {
-                    prefetch(grad_output.at::<T>(row + ahead.0, column + ahead.1));
+            let mut column = 0;
+            // SAFETY: the tables and the planes have such a vector at each place.
+            unsafe {
+                while OPTIONS == PLAIN && column + Self::WIDE <= width {
+                    self.prefetch::<GRADIENT>((row + ahead.0, column + ahead.1), Self::WIDE);
+                    self.write_wide::<GRADIENT>(
+                        (row, column),
+                        self.wide_coefficients::<GRADIENT>((row, column)),
+                    );
+                    column += Self::WIDE;
                 }
-                // SAFETY: the tables and the planes have a vector at each such place.
-                unsafe { self.store::<GRADIENT>((row, column), self.results::<GRADIENT>((row, column))) };
+                while column < width {
+                    self.prefetch::<GRADIENT>((row + ahead.0, column + ahead.1), LANES);
+                    self.store::<GRADIENT>((row, column), self.results::<GRADIENT>((row, column)));
+                    column += LANES;
+                }
             }
         }
     }
@@ -142,9 +159,19 @@ impl<T: Element, S: Simd, const OPTIONS: Options> Kernel<T, S, OPTIONS, true> {
                 let centre = self.table(tables.centre, (row, 0));
                 let [first, products] = self.terms::<GRADIENT>((row, last), centre);
                 let mut totals = [is_repeated.select(zero, first), is_repeated.select(zero, products)];
-                for column in (0..last.div_ceil(LANES)).map(|vector| vector * LANES) {
+                let mut column = 0;
+                // Pairs halve the chain of additions that wait for each other.
+                while OPTIONS == PLAIN && column + LANES < last {
+                    self.prefetch::<GRADIENT>((row, column + AHEAD / size_of::<T>()), 2 * LANES);
+                    let left = self.terms::<GRADIENT>((row, column), centre);
+                    let right = self.terms::<GRADIENT>((row, column + LANES), centre);
+                    totals = [totals[0] + (left[0] + right[0]), totals[1] + (left[1] + right[1])];
+                    column += 2 * LANES;
+                }
+                while column < last {
                     let terms = self.terms::<GRADIENT>((row, column), centre);
                     totals = [totals[0] + terms[0], totals[1] + terms[1]];
+                    column += LANES;
                 }
                 *sums[0].add(row) += add_lanes(totals[0]);
                 *sums[1].add(row) += add_lanes(totals[1]);
@@ -160,8 +187,16 @@ impl<T: Element, S: Simd, const OPTIONS: Options> Kernel<T, S, OPTIONS, true> {
             unsafe {
                 // First, since an output may take the place of what it is made from.
                 let last_results = self.results::<GRADIENT>((row, last));
-                for place in (0..last.div_ceil(LANES)).map(|vector| (row, vector * LANES)) {
-                    self.store::<GRADIENT>(place, self.results::<GRADIENT>(place));
+                let mut column = 0;
+                let coefficients = self.wide_coefficients::<GRADIENT>((row, 0));
+                while OPTIONS == PLAIN && column + Self::WIDE <= self.block.width {
+                    self.prefetch::<GRADIENT>((row, column + AHEAD / size_of::<T>()), Self::WIDE);
+                    self.write_wide::<GRADIENT>((row, column), coefficients);
+                    column += Self::WIDE;
+                }
+                while column < last {
+                    self.store::<GRADIENT>((row, column), self.results::<GRADIENT>((row, column)));
+                    column += LANES;
                 }
                 self.store::<GRADIENT>((row, last), last_results);
             }

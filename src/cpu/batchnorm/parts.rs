@@ -1,23 +1,29 @@
 //! Cutting a problem into parts that have statistics of their own: some samples, or some channels of one.
 //!
 //! A part has enough channels to pay for starting its passes, and so few that their numbers stay in the cache.
+//! Where channels lie in runs, its second pass also finds its elements there.
 //! The cuts do not depend on the threads, and so the results do not either.
 
 use super::element::LANES;
 use super::table::Table;
 use crate::cpu::number::at;
-use crate::cpu::{Cpu, pages, scratch};
+use crate::cpu::{Cpu, Tuning, pages, scratch};
 use crate::error::Result;
 use crate::problem::{BatchNorm, Stage};
 
 /// With this many parts for each thread, the threads stay evenly busy though each takes whole parts.
 const PARTS_PER_THREAD: usize = 4;
+/// Threads share one part only if each gets as much as this many of the smallest tiles, which is one wide tile.
+const TILES_PER_THREAD: usize = 8;
 /// With more values in a channel, its own numbers are small beside them, and the channels stay together.
 const FEW_POSITIONS: u64 = 256;
 /// The most elements in a part of several samples, so that its second pass finds them in the cache.
 const JOINED_ELEMENTS: usize = 1 << 14;
 /// Samples whose channels are not outermost are copied to lie side by side. A larger one is quicker alone.
 const COPIED_SAMPLE: usize = 1024;
+
+/// A part of long runs has at least this many elements together, so that starting a block costs little.
+const STRETCH: usize = 2048;
 
 /// Where a part starts among the channels, and in the saved statistics.
 #[derive(Clone, Copy, Default)]
@@ -62,14 +68,15 @@ pub type Finish<'a> = &'a (dyn Fn(usize, &Totals) -> Result<()> + Sync);
 /// The problem's buffers are there.
 pub unsafe fn each(cpu: Cpu, problem: &BatchNorm, work: Work, finish: Finish) -> Result<()> {
     let (samples, channels) = (problem.samples as usize, problem.channels as usize);
-    let [depth, width] = shape(problem, cpu.tuning.part);
+    let [depth, width] = shape(problem, cpu.tuning);
     let (strips, elements) = (channels.div_ceil(width), problem.elements() as usize);
     let parts = samples.div_ceil(depth) * strips;
     if parts == 1 {
         let totals = work(cpu, problem, Origin::default())?;
         return totals.map_or(Ok(()), |totals| finish(0, &totals.over_samples(problem)?));
     }
-    let (whole, within) = (cpu.sized(elements), cpu.sized(elements / parts));
+    let most_within = (elements / parts / (TILES_PER_THREAD * cpu.tuning.tile)).max(1);
+    let (whole, within) = (cpu.sized(elements), Cpu { threads: cpu.threads.min(most_within), ..cpu });
     let shares_parts = parts >= PARTS_PER_THREAD * whole.threads || within.threads < whole.threads.min(parts);
     let (across, within) = if shares_parts { (whole, cpu.alone()) } else { (cpu.alone(), within) };
     for output in [problem.output, problem.grad_input, problem.grad_residual] {
@@ -110,12 +117,21 @@ pub unsafe fn each(cpu: Cpu, problem: &BatchNorm, work: Work, finish: Finish) ->
     Ok(())
 }
 
-/// The samples and the channels of a part, which together give at most about `most` statistics.
-fn shape(p: &BatchNorm, most: usize) -> [usize; 2] {
+/// The samples and the channels of a part, which together give at most about `tuning.part` statistics.
+fn shape(p: &BatchNorm, tuning: &Tuning) -> [usize; 2] {
+    let most = tuning.part;
     let (channels, each) = (p.channels as usize, (p.positions() * p.channels) as usize);
     // A gate's bits follow the order of the whole, which a part must then keep.
     if channels > most && p.positions() <= FEW_POSITIONS && p.relu_bits == 0 {
         return [1, most];
+    }
+    let reads_twice = p.stage == Stage::Backward || (p.stage == Stage::Forward && p.training);
+    let bytes = (p.positions() * p.dtype.size()) as usize;
+    if reads_twice && channels * bytes > 4 * tuning.cached_part && p.relu_bits == 0 && !p.mask.is_present() {
+        let width = (tuning.cached_part / bytes).max(STRETCH.min(tuning.tile).div_ceil(p.inner() as usize));
+        if p.inner() >= LANES as u64 && 2 * width <= channels {
+            return [1, width];
+        }
     }
     let keeps_order = p.outer() == 1;
     let joins = match p.relu_bits {

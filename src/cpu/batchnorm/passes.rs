@@ -13,7 +13,7 @@ use std::ops::Range;
 
 /// The tiles of a summing pass. Their sums are added in order, so their number must not follow the threads'.
 /// This many keep a large machine busy, and adding them up takes no time to speak of.
-const SUMMING_TILES: usize = 256;
+pub const SUMMING_TILES: usize = 256;
 
 /// Each channel's two sums.
 pub type Sums = Table<f64, 2>;
@@ -51,7 +51,7 @@ pub unsafe fn run<T: Element>(
     pass: Pass,
     channels: Coefficients<&[T::Real]>,
 ) -> Result<Sums> {
-    let summing = matches!(pass, Pass::Moments | Pass::GradientSums);
+    let summing = pass.sums();
     let len = problem.statistics() as usize;
     let mut totals = Table::zeros(if summing { len } else { 0 })?;
     if problem.positions() == 0 {
@@ -67,7 +67,7 @@ pub unsafe fn run<T: Element>(
     };
     let tensors = tensors.map(|tensor| View::new(problem, tensor));
     let tasks = if summing { SUMMING_TILES } else { cpu.tasks() };
-    let tiling = Tiling::new(problem, cpu.tuning.long_run, tasks, cpu.tuning.grain);
+    let tiling = Tiling::new(problem, cpu.tuning.long_run, tasks, cpu.tuning.tile);
     let settings = Settings {
         activation: if pass == Pass::Moments { Activation::None } else { p.activation },
         has_units: channels.unit.iter().fold(false, |any, &unit| any | (unit.into() != 1.0)),
@@ -75,9 +75,11 @@ pub unsafe fn run<T: Element>(
         training: p.training,
     };
     tensors[3..].iter().try_for_each(|output| output.populate::<T>(cpu))?;
-    if runs::suit(problem, &tensors) {
+    if runs::suit(problem, pass, cpu.tuning.long_run) {
         // SAFETY: passed on from the caller.
-        unsafe { runs::run::<T>(cpu, problem, pass, settings, &tensors, channels, &mut totals) }?;
+        unsafe {
+            runs::Runs::<T> { cpu, problem, pass, settings, tensors: &tensors, channels }.run(&mut totals)
+        }?;
         return Ok(totals);
     }
     let sweep = Sweep::<T> {
@@ -95,9 +97,8 @@ pub unsafe fn run<T: Element>(
     };
     let tiling = &sweep.tiling;
     if !summing {
-        // From the end, which the caches still hold from the sums.
         // SAFETY: passed on from the caller. Tiles do not overlap.
-        cpu.each(tiling.tiles().rev(), &mut Scratch::default(), |scratch, tile| unsafe {
+        cpu.each(tiling.tiles(), &mut Scratch::default(), |scratch, tile| unsafe {
             sweep.tile(scratch, &tile, [std::ptr::null_mut(); 2])
         })?;
         return Ok(totals);

@@ -1,78 +1,116 @@
-//! One pass over tensors whose channels each have a few short runs, as instance norm's planes are.
+//! One pass over tensors whose channels lie in runs, as planes do, in the order of memory.
 //!
-//! A table of coefficients for each column would be used too little to pay for itself. So each run takes its
-//! channel's coefficients as they are, and threads share out the channels.
+//! Each run takes its channel's coefficients as they are, so there are no tables to fill or to read.
 
 use super::block::{Block, Coefficients, Pass, Plane, Settings};
 use super::element::{Element, LANES};
 use super::kernels;
-use super::passes::Sums;
+use super::passes::{SUMMING_TILES, Sums};
 use super::staging::View;
-use crate::cpu::Cpu;
+use super::tiling::{BLOCK, Span};
+use crate::cpu::{Cpu, number};
 use crate::error::Result;
 use crate::problem::BatchNorm;
+use std::ops::Range;
 
-/// From this many runs in a channel, tables pay.
-const MANY_RUNS: u64 = 16;
 /// Starting and ending a run costs as much as filling this many columns of the tables.
 const RUN_COST: u64 = 4;
-/// A longer run is folded at no cost to speak of, and threads can then share it.
-const LONGEST_RUN: u64 = 4096;
+/// From these lengths, runs are quicker to write and to sum however often the tables would be used.
+const LONG_RUNS: [u64; 2] = [32, 64];
+/// From this many elements in all channels' runs together, starting a block costs little.
+const LONG_BLOCK: u64 = 2048;
 
-pub fn suit(problem: &BatchNorm, tensors: &[View; 5]) -> bool {
+pub fn suit(problem: &BatchNorm, pass: Pass, long_run: usize) -> bool {
     let (outer, inner) = (problem.outer(), problem.inner());
-    outer < MANY_RUNS
-        && ((RUN_COST * outer).max(LANES as u64)..=LONGEST_RUN).contains(&inner)
+    // Tables would take runs of `long_run` one by one.
+    let has_long_blocks = problem.statistics() * inner >= LONG_BLOCK || inner >= long_run as u64;
+    let beats_tables =
+        inner >= RUN_COST * outer || (inner >= LONG_RUNS[usize::from(pass.sums())] && has_long_blocks);
+    // A longer run is folded at no cost to speak of, and threads can then share it.
+    beats_tables
+        && (LANES..=BLOCK).contains(&(inner as usize))
         && !problem.mask.is_present()
         && problem.relu_bits == 0
-        && tensors.iter().all(|tensor| tensor.has_dense_rows((problem.statistics() * inner) as usize))
 }
 
-/// Runs a pass on `tensors`, in the order of a block's planes. It adds any sums to `totals`.
-///
-/// # Safety
-/// The problem [`suit`]s, and the tensors are there and hold `T`.
-pub unsafe fn run<T: Element>(
-    cpu: Cpu,
-    problem: &BatchNorm,
-    pass: Pass,
-    settings: Settings,
-    tensors: &[View; 5],
-    channels: Coefficients<&[T::Real]>,
-    totals: &mut Sums,
-) -> Result<()> {
-    let (inner, len) = (problem.inner() as usize, problem.statistics() as usize);
-    let share = len.div_ceil(cpu.tasks());
-    let mut totals = totals.columns_mut().map(|totals| totals.chunks_mut(share));
-    let tasks = (0..len)
-        .step_by(share)
-        .map(move |first| (first, totals.each_mut().map(|totals| totals.next().unwrap_or_default())));
-    cpu.each(tasks, &mut (), |(), (first, totals)| {
-        let tables = Coefficients::from_all(channels.all().map(|table| table.as_ptr().wrapping_add(first)));
-        let (rows, width, sums) = (share.min(len - first), inner, totals.map(|totals| totals.as_mut_ptr()));
-        for outer in 0..problem.outer() as usize {
-            let [input, residual, grad_output, output, grad_residual] =
-                tensors.each_ref().map(|tensor| tensor.plane::<T>((outer * len + first) * inner, inner));
-            // SAFETY: this task's runs, each with its coefficients and, in a summing pass, its totals.
-            unsafe {
-                let (mask, bits) = (Plane::ABSENT, Plane::ABSENT);
-                let block = Block {
-                    rows,
-                    width,
-                    input,
-                    residual,
-                    grad_output,
-                    output,
-                    grad_residual,
-                    mask,
-                    bits,
-                    tables,
-                    sums,
-                    settings,
-                };
-                kernels::on_runs(cpu.level, pass, &block);
-            }
+pub struct Runs<'a, T: Element> {
+    pub cpu: Cpu,
+    pub problem: &'a BatchNorm,
+    pub pass: Pass,
+    pub settings: Settings,
+    /// In the order of a block's planes.
+    pub tensors: &'a [View; 5],
+    pub channels: Coefficients<&'a [T::Real]>,
+}
+
+impl<T: Element> Runs<'_, T> {
+    /// Runs the pass, and adds any sums to `totals`.
+    ///
+    /// # Safety
+    /// The problem [`suit`]s, and the tensors are there and hold `T`.
+    pub unsafe fn run(&self, totals: &mut Sums) -> Result<()> {
+        let (cpu, p) = (self.cpu, self.problem);
+        let (outer, inner, len) = (p.outer() as usize, p.inner() as usize, p.statistics() as usize);
+        // A tile is a strip of channels in a band of outer positions. The sums' order follows the bands alone.
+        let size = (outer * len * inner).div_ceil(SUMMING_TILES).max(cpu.tuning.tile);
+        let strip = len.div_ceil(len.div_ceil((cpu.tuning.tile / inner).max(1)));
+        let band = if self.pass.sums() { size.div_ceil(strip * inner) } else { 1 };
+        let (strips, bands) = (len.div_ceil(strip), outer.div_ceil(band));
+        let mut later_bands = Sums::zeros(if self.pass.sums() { (bands - 1) * len } else { 0 })?;
+        let [first, later] = [&mut *totals, &mut later_bands]
+            .map(|sums| sums.columns_mut().map(|column| column.as_mut_ptr().expose_provenance()));
+        cpu.each(cpu.split(bands * strips, 1), &mut Default::default(), |buffers, mut tiles| {
+            tiles.try_for_each(|tile| {
+                let (number, channel) = (tile / strips, tile % strips * strip);
+                let (columns, row) =
+                    if number == 0 { (first, channel) } else { (later, (number - 1) * len + channel) };
+                let sums = columns.map(|column| number::at(column, row as i64));
+                (number * band..outer.min((number + 1) * band)).try_for_each(|position| {
+                    // SAFETY: passed on from the caller. Each tile has its own runs, and in a summing pass its sums.
+                    unsafe { self.block(buffers, position, channel..len.min(channel + strip), sums) }
+                })
+            })
+        })?;
+        let [firsts, seconds] = later_bands.columns().map(|column| column.chunks(len));
+        firsts.zip(seconds).for_each(|band| totals.add(0, band.into()));
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Self::run`], and no other thread has these channels' runs at this outer position, or their `sums`.
+    unsafe fn block(
+        &self,
+        buffers: &mut [Vec<T>; 5],
+        position: usize,
+        channels: Range<usize>,
+        sums: [*mut f64; 2],
+    ) -> Result<()> {
+        let (inner, len) = (self.problem.inner() as usize, self.problem.statistics() as usize);
+        let start = (position * len + channels.start) * inner;
+        let span = Span { start, rows: channels.len(), pitch: inner, width: inner, column: 0 };
+        let tables = self.channels.all().map(|table| table.as_ptr().wrapping_add(channels.start));
+        let [input, residual, grad_output, output, grad_residual] = self.tensors;
+        let [inputs, residuals, grad_outputs, outputs, grad_residuals] = buffers;
+        // SAFETY: passed on from the caller, and each run has its coefficients.
+        unsafe {
+            let block = Block {
+                rows: span.rows,
+                width: inner,
+                input: input.read(span, inputs)?,
+                residual: residual.read(span, residuals)?,
+                grad_output: grad_output.read(span, grad_outputs)?,
+                output: output.write(span, outputs)?,
+                grad_residual: grad_residual.write(span, grad_residuals)?,
+                mask: Plane::ABSENT,
+                bits: Plane::ABSENT,
+                tables: Coefficients::from_all(tables),
+                sums,
+                settings: self.settings,
+            };
+            kernels::on_runs(self.cpu.level, self.pass, &block);
+            output.flush(span, outputs);
+            grad_residual.flush(span, grad_residuals);
         }
         Ok(())
-    })
+    }
 }

@@ -29,21 +29,6 @@ impl View {
         }
     }
 
-    /// Whether it is absent, or each `len` elements from the start are neighbours in memory.
-    pub fn has_dense_rows(&self, len: usize) -> bool {
-        let Dim { extent, stride } = self.dims.innermost();
-        self.address == 0 || (stride == 1 && extent.is_multiple_of(len as u64))
-    }
-
-    /// The plane from an element on.
-    #[inline]
-    pub fn plane<T>(&self, start: usize, pitch: usize) -> Plane<T> {
-        if self.address == 0 {
-            return Plane::ABSENT;
-        }
-        Plane { first: number::at(self.address, self.dims.offset(start as u64)), pitch }
-    }
-
     /// Gets the pages of a dense tensor ready, if all of it is about to be written.
     pub fn populate<T>(&self, cpu: Cpu) -> Result<()> {
         if self.address == 0 || !self.dims.is_contiguous() {
@@ -58,9 +43,12 @@ impl View {
         if self.address == 0 {
             return Some(Plane::ABSENT);
         }
-        if span.width < LANES {
-            return None;
-        }
+        if span.width < LANES { None } else { self.as_plane(span) }
+    }
+
+    /// The span where it is, if its rows are dense and evenly spaced.
+    #[inline]
+    fn as_plane<T>(&self, span: Span) -> Option<Plane<T>> {
         let reach = (span.rows - 1) * span.pitch + span.width;
         if let Some(offset) = strided::dense_offset(&self.dims, span.start, reach) {
             return Some(Plane { first: number::at(self.address, offset as i64), pitch: span.pitch });
@@ -70,7 +58,8 @@ impl View {
         let fits = columns == Dim { extent: span.pitch as u64, stride: 1 }
             && rows.stride >= 0
             && span.start % span.pitch + span.width <= span.pitch;
-        fits.then(|| self.plane(span.start, rows.stride as usize))
+        let first = || number::at(self.address, self.dims.offset(span.start as u64));
+        fits.then(|| Plane { first: first(), pitch: rows.stride as usize })
     }
 
     /// A span to read.
@@ -83,6 +72,10 @@ impl View {
             return Ok(plane);
         }
         let plane = room(span, 1, buffer)?;
+        if let Some(ragged) = self.as_plane(span) {
+            // SAFETY: the span, and its room.
+            return Ok(unsafe { copy(ragged, plane, span) });
+        }
         for (start, dense) in lines(span) {
             // SAFETY: part of the span.
             unsafe { strided::gather(number::at(self.address, 0), &self.dims, start, &mut buffer[dense]) };
@@ -100,13 +93,28 @@ impl View {
     /// The span is in the tensor, which is writable and holds `T`. No other thread has it.
     #[inline]
     pub unsafe fn flush<T: Copy>(&self, span: Span, buffer: &[T]) {
-        if self.in_place::<T>(span).is_none() {
-            for (start, dense) in lines(span) {
-                // SAFETY: part of the span.
-                unsafe { strided::scatter(number::at(self.address, 0), &self.dims, start, &buffer[dense]) };
-            }
+        if self.in_place::<T>(span).is_some() {
+            return;
+        }
+        if let Some(ragged) = self.as_plane(span) {
+            // SAFETY: the span, and its room, which is only read.
+            unsafe { copy(Plane { first: buffer.as_ptr().cast_mut(), pitch: LANES }, ragged, span) };
+            return;
+        }
+        for (start, dense) in lines(span) {
+            // SAFETY: part of the span.
+            unsafe { strided::scatter(number::at(self.address, 0), &self.dims, start, &buffer[dense]) };
         }
     }
+}
+
+/// # Safety
+/// Both planes have the span's rows and width, and do not overlap.
+unsafe fn copy<T: Copy>(from: Plane<T>, to: Plane<T>, span: Span) -> Plane<T> {
+    let side = |plane: Plane<T>| (plane.first, [plane.pitch as isize, 1]);
+    // SAFETY: passed on from the caller.
+    unsafe { strided::copy((from.first, side(from).1), side(to), [span.rows, span.width]) };
+    to
 }
 
 /// A buffer for a span, with one item for each `per_item` elements.

@@ -19,9 +19,9 @@ const FOLDED: usize = 64;
 /// Under this many rows, filling the tables is a large part of a tile's cost.
 const FEW_ROWS: usize = 16;
 /// Each column of a tile costs as much as some tens of elements. So a wide tile is as deep as one of this width.
-const CHEAP_COLUMNS: usize = 256;
+const CHEAP_COLUMNS: usize = 128;
 /// The most elements in a block, so that any copies of it stay in the L2 cache.
-const BLOCK: usize = 16 * WIDEST;
+pub const BLOCK: usize = 16 * WIDEST;
 
 pub struct Tiling {
     elements: usize,
@@ -46,7 +46,7 @@ pub struct Span {
     pub start: usize,
     pub rows: usize,
     pub pitch: usize,
-    /// Whole vectors, or less than one.
+    /// Whole vectors, less than one, or a whole run.
     pub width: usize,
     /// Where in the tile's tables its first column is.
     pub column: usize,
@@ -76,7 +76,7 @@ impl Tiling {
         Self { elements, inner, pitch, strip, band: band.next_multiple_of(DEPTH), folded }
     }
 
-    pub fn tiles(&self) -> impl ExactSizeIterator<Item = Tile> + DoubleEndedIterator + Send {
+    pub fn tiles(&self) -> impl ExactSizeIterator<Item = Tile> {
         // No strip crosses the end of a stretch.
         let stretch = if self.folded { self.inner } else { self.pitch.min(self.elements) };
         let (rows, per_stretch) = (self.elements.div_ceil(self.pitch), stretch.div_ceil(self.strip));

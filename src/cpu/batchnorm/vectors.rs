@@ -2,10 +2,11 @@
 
 use super::activation::Activate;
 use super::block::{Block, Coefficients, Plane};
-use super::element::{Element, LANES, Real, Vector};
+use super::element::{Element, LANES, Real, Vector, Wide};
 use crate::problem::Activation;
 use fearless_simd::f64x8;
 use fearless_simd::prelude::*;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 /// Each loop is compiled for three sets of options, so that the usual calls do not test for the rare ones.
 pub type Options = u8;
@@ -27,6 +28,52 @@ pub struct Kernel<T: Element, S, const OPTIONS: Options, const RUNS: bool> {
 impl<T: Element, S: Simd, const OPTIONS: Options, const RUNS: bool> Kernel<T, S, OPTIONS, RUNS> {
     /// The elements that one byte of a gate's bits covers.
     const PER_BYTE: usize = 16 / size_of::<T>();
+
+    /// The elements in a wide vector: those of one or two others.
+    pub const WIDE: usize = Wide::<T, S>::LEN;
+
+    /// For [`Self::write_wide`]: the centre, the scale, the shift or the offset, and the slope.
+    #[inline(always)]
+    pub unsafe fn wide_coefficients<const GRADIENT: bool>(&self, (row, column): Place) -> [Wide<T, S>; 4] {
+        let Coefficients { centre, scale, shift, offset, slope, .. } = self.block.tables;
+        let has_slope = GRADIENT && self.block.settings.training;
+        let tables = if has_slope { [centre, scale, offset, slope] } else { [centre, scale, shift, scale] };
+        let mut vectors = [Wide::<T, S>::splat(self.simd, T::Real::default()); 4];
+        for (vector, table) in vectors.iter_mut().zip(tables) {
+            // SAFETY: the caller's place starts a wide vector, or a run.
+            *vector = unsafe {
+                if RUNS {
+                    Wide::<T, S>::splat(self.simd, *table.add(row))
+                } else {
+                    Wide::<T, S>::from_slice(self.simd, from_raw_parts(table.add(column), Self::WIDE))
+                }
+            };
+        }
+        vectors
+    }
+
+    /// Stores what [`Self::results`] gives with the plain options, for a wide vector.
+    #[inline(always)]
+    pub unsafe fn write_wide<const GRADIENT: bool>(
+        &self,
+        (row, column): Place,
+        coefficients: [Wide<T, S>; 4],
+    ) {
+        let (Block { input, grad_output, output, settings, .. }, [centre, scale, shift, slope]) =
+            (self.block, coefficients);
+        // SAFETY: the caller's place starts a wide vector. The inputs are read before the output is borrowed.
+        unsafe {
+            let centred =
+                T::unpack_wide(self.simd, from_raw_parts(input.at(row, column), Self::WIDE)) - centre;
+            let result = if GRADIENT {
+                let g = T::unpack_wide(self.simd, from_raw_parts(grad_output.at(row, column), Self::WIDE));
+                (if settings.training { g - shift - centred * slope } else { g }) * scale
+            } else {
+                centred * scale + shift
+            };
+            T::pack_wide(self.simd, result, from_raw_parts_mut(output.at(row, column), Self::WIDE));
+        }
+    }
 
     /// What a summing pass adds to its two sums.
     #[inline(always)]

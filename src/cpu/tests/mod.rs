@@ -17,11 +17,13 @@ use proptest::test_runner::{Config, RngAlgorithm, RngSeed, TestRng};
 /// Small inputs get threads, brackets, folded runs and parts.
 const EAGER: Tuning = Tuning {
     grain: 16,
+    tile: 16,
     lane_row: 12,
     cached_row: 40,
     margin: 1.5,
     long_run: 9,
     part: 72,
+    cached_part: 200,
     network_outputs: 0,
     histogram_window: 30,
     sliding_tile: 1,

@@ -1,6 +1,7 @@
 //! Threads, forks and failed allocations.
 
 use super::*;
+use crate::cpu::threads;
 use crate::error::Kind;
 use crate::problem::{Interpolation, NanRule, Problem, Quantiles, Rows, Select, Shape, Target};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -36,6 +37,22 @@ fn a_forked_child_gets_its_own_threads() {
         assert_eq!(libc::waitpid(child, &mut status, 0), child);
     }
     assert_eq!(status, 0);
+}
+
+#[test]
+fn every_task_is_done_once_whatever_a_team_does() {
+    let teams: [threads::Team; 3] =
+        [|_, _| {}, |_, work| work(1), |threads, work| (0..threads).for_each(work)];
+    for (team, tasks) in teams.into_iter().flat_map(|team| [2, 7, 100].map(|tasks| (team, tasks))) {
+        let mut done = vec![0; tasks];
+        let count = |(): &mut (), done: &mut i32| {
+            *done += 1;
+            Ok(())
+        };
+        threads::with_team(team, || Cpu { threads: 3, ..pair() }.each(done.iter_mut(), &mut (), count))
+            .unwrap();
+        assert_eq!(done, vec![1; tasks]);
+    }
 }
 
 #[test]
