@@ -79,7 +79,7 @@ pub unsafe fn store(dtype: DType, address: usize, offset: i64, value: f64) {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn to_f64(dtype: DType, bits: u64) -> f64 {
     match dtype {
         DType::F16 => f16::from_bits(bits as u16).to_f32().into(),
@@ -95,7 +95,7 @@ pub fn to_f64(dtype: DType, bits: u64) -> f64 {
 }
 
 /// The nearest value of a floating type, rounded once.
-#[inline]
+#[inline(always)]
 pub fn from_f64(dtype: DType, value: f64) -> u64 {
     match dtype {
         DType::F16 => f16::from_f32(round_to_odd(value)).to_bits().into(),
@@ -122,7 +122,7 @@ pub fn infinity(dtype: DType) -> Option<u64> {
 }
 
 /// As [`from_f64`], but +0 for whatever rounds to a zero, and the positive quiet NaN for a NaN.
-#[inline]
+#[inline(always)]
 pub fn canonical(dtype: DType, value: f64) -> u64 {
     if value.is_nan() {
         let exponent = from_f64(dtype, f64::INFINITY);

@@ -70,6 +70,19 @@ pub fn to_keys<K: Key>(level: Level, order: Order<K>, raw: &[K], keys: &mut [K])
     dispatch!(level, simd => body(simd, order, raw, keys))
 }
 
+pub fn count_under<K: Key>(level: Level, keys: &[K], bound: K) -> usize {
+    #[inline(always)]
+    fn body<K: Key, S: Simd>(simd: S, keys: &[K], bound: K) -> usize {
+        let (vectors, rest) = whole::<K, S>(keys);
+        let mut under = rest.iter().filter(|&&key| key < bound).count();
+        for vector in vectors {
+            under += count(load(simd, vector).simd_lt(bound));
+        }
+        under
+    }
+    dispatch!(level, simd => body(simd, keys, bound))
+}
+
 /// The first place in `raw` that has this key.
 pub fn find<K: Key>(level: Level, order: Order<K>, raw: &[K], key: K) -> Option<usize> {
     #[inline(always)]

@@ -5,11 +5,15 @@ use super::key::{Key, Order};
 use super::quick::{Answer, Query};
 use super::results::Results;
 use super::source::Source;
+use super::target::Position;
 use super::{kernels, neighbours, short, weighted};
-use crate::cpu::Cpu;
 use crate::cpu::threads::pieces;
+use crate::cpu::{Cpu, scratch};
 use crate::error::Result;
 use crate::problem::{Quantiles, Rows, Select, Target};
+
+/// From this many rows, a list of the results' positions repays its memory.
+const ROWS_FOR_A_LIST: u64 = 8;
 
 /// # Safety
 /// As for [`crate::cpu::run`], and an element is as wide as `K`.
@@ -21,12 +25,15 @@ pub unsafe fn run<K: Key>(cpu: Cpu, problem: &Select) -> Result<()> {
     }
     let order = Order::<K>::ascending(rows.dtype, false);
     let query = Query { order, target, nan: *nan };
-    let results = Results::new(problem, order);
+    let (n, listed) =
+        (rows.n() as usize, if rows.count() < ROWS_FOR_A_LIST { 0 } else { target.count() as usize });
+    let positions = scratch::collect((0..listed).map(|t| Position::new(target, t, n)))?;
+    let results = Results::new(problem, order).knowing(n, &positions);
     if problem.neighbours().is_some() {
         // SAFETY: passed on from the caller.
         return unsafe { neighbours::run(cpu, rows, &query, &results) };
     }
-    if short::suits(cpu, rows) {
+    if short::suits(cpu, rows, short::ROWS_FOR_NETWORK) {
         // SAFETY: passed on from the caller.
         return unsafe { short::median(cpu, rows, &query, &results) };
     }

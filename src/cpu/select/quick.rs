@@ -40,6 +40,7 @@ impl<K: Key> Query<'_, K> {
 #[derive(Default)]
 pub struct Answer<K> {
     pub members: usize,
+    results: usize,
     /// Ascending and distinct.
     pub ranks: Vec<usize>,
     pub keys: Vec<K>,
@@ -48,9 +49,13 @@ pub struct Answer<K> {
 impl<K: Key> Answer<K> {
     /// Lists the ranks that `target` needs among `members` values, and makes room for their keys.
     pub fn ask(&mut self, target: &Target, members: usize) -> Result<()> {
-        self.members = members;
-        self.ranks.clear();
         let results = if members == 0 { 0 } else { target.count() as usize };
+        // Only the call's own quantiles have several results, so their ranks are still those of the last row.
+        if results > 1 && (results, members) == (self.results, self.members) {
+            return Ok(());
+        }
+        (self.results, self.members) = (results, members);
+        self.ranks.clear();
         if results > 1 && results * VALUES_PER_RESULT >= members {
             scratch::reserve(&mut self.ranks, members)?;
             self.ranks.extend(0..members);

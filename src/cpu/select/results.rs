@@ -48,6 +48,31 @@ impl<'a> Winners<'a> {
             number::store_bits(index_dtype, indices, place, index as u64);
         }
     }
+
+    /// Writes the elements at the first k of some indices as a row's results, and pads them if there are fewer.
+    ///
+    /// # Safety
+    /// As for [`Self::write`].
+    #[inline]
+    pub unsafe fn write_row<K: Key>(&self, row: usize, found: &[usize], element: impl Fn(usize) -> K) {
+        let TopK { values, indices, index_dtype, inner, .. } = *self.problem;
+        let (first, first_index, found) =
+            (self.first_place(row), self.first_index, &found[..found.len().min(self.k)]);
+        let places = found.iter().enumerate().map(|(j, &index)| ((first + j * inner as usize) as i64, index));
+        // SAFETY: passed on from the caller. Each loop has one type, and nothing to test.
+        unsafe {
+            if values != 0 {
+                places.clone().for_each(|(place, index)| *number::at(values, place) = element(index));
+            }
+            let places = places.map(|(place, index)| (place, first_index + index as i64));
+            match index_dtype {
+                _ if indices == 0 => {}
+                DType::I32 => places.for_each(|(place, index)| *number::at(indices, place) = index as i32),
+                _ => places.for_each(|(place, index)| *number::at(indices, place) = index),
+            }
+            (found.len()..self.k).for_each(|j| self.write(first, j, -1, K::wrap(0)));
+        }
+    }
 }
 
 /// The median family's outputs.
@@ -59,12 +84,27 @@ pub struct Results<'a, K> {
     rows: usize,
     first_row: usize,
     first_index: usize,
+    /// A number of values, and each result's position among so many.
+    known: (usize, &'a [Position]),
 }
 
 impl<'a, K: Key> Results<'a, K> {
     pub fn new(problem: &'a Select, order: Order<K>) -> Self {
         let (dtype, rows) = (problem.value_dtype(), problem.rows.count() as usize);
-        Self { problem, order, dtype, rows, first_row: 0, first_index: 0 }
+        Self { problem, order, dtype, rows, first_row: 0, first_index: 0, known: (0, &[]) }
+    }
+
+    /// For rows of which most have `members` values that take part.
+    pub fn knowing(self, members: usize, positions: &'a [Position]) -> Self {
+        Self { known: (members, positions), ..self }
+    }
+
+    #[inline(always)]
+    fn position(&self, t: usize, members: usize) -> Position {
+        match self.known {
+            (usual, positions) if usual == members && t < positions.len() => positions[t],
+            _ => Position::new(&self.problem.target, t, members),
+        }
     }
 
     /// For outputs that have this many rows, which the input does not.
@@ -97,7 +137,7 @@ impl<'a, K: Key> Results<'a, K> {
     /// The key of result `t`, which is an element, given how many values take part and the key of any rank.
     #[inline(always)]
     pub fn key(&self, t: usize, members: usize, key_of: impl Fn(usize) -> K) -> K {
-        if members == 0 { K::MAX } else { key_of(Position::new(&self.problem.target, t, members).low) }
+        if members == 0 { K::MAX } else { key_of(self.position(t, members).low) }
     }
 
     /// Writes a row's result `t` and its index.
@@ -137,22 +177,44 @@ impl<'a, K: Key> Results<'a, K> {
         let Select { target, rows, values, .. } = self.problem;
         if !target.interpolates() {
             for t in 0..target.count() as usize {
-                let key = if members == 0 { K::MAX } else { key_of(Position::new(target, t, members).low) };
+                let key = self.key(t, members, &key_of);
                 // SAFETY: this result's place in the output.
                 unsafe { *number::at(*values, self.place(t, row)) = self.order.raw(key) };
             }
             return;
         }
-        let value = |rank| number::to_f64(rows.dtype, self.order.raw(key_of(rank)).bits());
-        for t in 0..target.count() as usize {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            // The usual types are constants, which spares each result several jumps.
+            match (size_of::<K>(), rows.dtype, self.dtype) {
+                (4, DType::F32, DType::F32) => self.interpolate([DType::F32; 2], row, members, key_of),
+                (8, DType::F64, DType::F64) => self.interpolate([DType::F64; 2], row, members, key_of),
+                _ => self.interpolate([rows.dtype, self.dtype], row, members, key_of),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::write_element`], and the types are the input's and the output's.
+    #[inline(always)]
+    unsafe fn interpolate(
+        &self,
+        [from, to]: [DType; 2],
+        row: usize,
+        members: usize,
+        key_of: impl Fn(usize) -> K,
+    ) {
+        let value = |rank| number::to_f64(from, self.order.raw(key_of(rank)).bits());
+        for t in 0..self.count() {
             let mut result = f64::NAN;
             if members > 0 {
-                let position = Position::new(target, t, members);
+                let position = self.position(t, members);
                 result = position.interpolate(value(position.low), value(position.high));
             }
-            let bits = number::canonical(self.dtype, result);
             // SAFETY: this result's place in the output.
-            unsafe { number::store_bits(self.dtype, *values, self.place(t, row), bits) };
+            unsafe {
+                number::store_bits(to, self.problem.values, self.place(t, row), number::canonical(to, result))
+            };
         }
     }
 
@@ -183,11 +245,11 @@ impl<'a, K: Key> Results<'a, K> {
         index_of: impl Fn(usize) -> usize,
     ) {
         let Some(Neighbours { indices, weights }) = self.problem.neighbours() else { return };
-        let (target, count) = (&self.problem.target, self.problem.target.count() as usize);
+        let count = self.count();
         let results = (count * self.rows) as i64;
         for t in 0..count {
             let position =
-                if members == 0 { Position::exactly(rank_of_nan) } else { Position::new(target, t, members) };
+                if members == 0 { Position::exactly(rank_of_nan) } else { self.position(t, members) };
             let place = self.place(t, row);
             // SAFETY: this result's places in the outputs.
             unsafe {

@@ -11,11 +11,12 @@ use crate::error::Result;
 use crate::problem::Rows;
 use std::ops::Range;
 
-/// With fewer rows, most lanes would be idle.
-const FEWEST_ROWS: u64 = 32;
+/// With fewer rows, too many lanes would be idle. A network must also repay being made.
+pub const ROWS_FOR_TOPK: u64 = 12;
+pub const ROWS_FOR_NETWORK: u64 = 32;
 
-pub fn suits(cpu: Cpu, rows: &Rows) -> bool {
-    rows.n() as usize <= cpu.tuning.lane_row && rows.count() >= FEWEST_ROWS
+pub fn suits(cpu: Cpu, rows: &Rows, fewest: u64) -> bool {
+    rows.n() as usize <= cpu.tuning.lane_row && rows.count() >= fewest
 }
 
 /// Line i holds element i of each of some rows. Lanes past the last row hold anything.

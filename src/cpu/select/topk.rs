@@ -37,6 +37,7 @@ struct RowScratch<K> {
     /// The candidates, in the order of their indices.
     keys: Vec<K>,
     indices: Vec<usize>,
+    spare: (Vec<K>, Vec<usize>),
     packed: Vec<u64>,
     pairs: Vec<(i64, usize)>,
 }
@@ -54,7 +55,7 @@ struct Call<'a, K> {
 /// As for [`crate::cpu::run`], and an element is as wide as `K`.
 pub unsafe fn run<K: Key>(cpu: Cpu, problem: &TopK) -> Result<()> {
     let winners = Winners::new(problem);
-    if short::suits(cpu, &problem.rows)
+    if short::suits(cpu, &problem.rows, short::ROWS_FOR_TOPK)
         && problem.lengths == 0
         && winners.k * size_of::<K>() <= MOST_ROUND_BYTES
     {
@@ -126,24 +127,25 @@ impl<K: Key> Call<'_, K> {
         cpu.each(0..group.len, &mut scratch.row, |row, member| {
             let (len, element) = (self.length(group, member), source.elements(group, member));
             let minima = &minima[member * pitch..][..minima_of(len)];
-            let threshold =
-                if minima.len() < *k { K::MAX } else { kth(inside, &mut row.select, minima, k - 1)? };
-            let flagged = scratch::take(&mut row.flagged, (2 * k).min(minima.len() / lanes) + 1)?;
-            let count = kernels::flag(cpu.level, minima, threshold, *k, flagged);
-            row.gather(count, [chunk, *lanes, len], threshold, |i| order.key(element(i)))?;
-            // Sorting a few candidates too many is cheaper than dropping them first.
-            if row.keys.len() > if self.problem.sorted { k + k / 4 + 4 } else { *k } {
-                row.keep_best(inside, *k)?;
+            if len <= k * REREAD_COST && depth == 1 {
+                // The minima are the keys themselves.
+                row.take_best(inside, &minima[..len], *k)?;
+            } else {
+                let threshold =
+                    if minima.len() < *k { K::MAX } else { kth(inside, &mut row.select, minima, k - 1)? };
+                let flagged = scratch::take(&mut row.flagged, (2 * k).min(minima.len() / lanes) + 1)?;
+                let count = kernels::flag(cpu.level, minima, threshold, *k, flagged);
+                row.gather(count, [chunk, *lanes, len], threshold, |i| order.key(element(i)))?;
+                // Sorting a few candidates too many is cheaper than dropping them first.
+                if row.keys.len() > if self.problem.sorted { k + k / 4 + 4 } else { *k } {
+                    row.keep_best(inside, *k)?;
+                }
             }
             if self.problem.sorted {
                 row.sort(len)?;
             }
-            let first = winners.first_place(source.row(group, member));
-            for j in 0..*k {
-                let (index, raw) = row.indices.get(j).map_or((-1, K::wrap(0)), |&i| (i as i64, element(i)));
-                // SAFETY: one of this group's rows.
-                unsafe { winners.write(first, j, index, raw) };
-            }
+            // SAFETY: one of this group's rows.
+            unsafe { winners.write_row(source.row(group, member), &row.indices, element) };
             Ok(())
         })
     }
@@ -197,21 +199,38 @@ impl<K: Key> RowScratch<K> {
         Ok(())
     }
 
-    /// Drops all but the best `k` candidates. Among equal keys, the first stay.
-    fn keep_best(&mut self, cpu: Cpu, k: usize) -> Result<()> {
-        let last = kth(cpu, &mut self.select, &self.keys, k - 1)?;
-        let (keys, indices) = (&mut self.keys[..], &mut self.indices[..]);
-        let mut ties = k - keys.iter().filter(|&&key| key < last).count();
-        let mut kept = 0;
-        for i in 0..keys.len() {
-            let key = keys[i];
-            let tied = (key == last) & (ties > 0);
-            (keys[kept], indices[kept]) = (key, indices[i]);
-            kept += usize::from((key < last) | tied);
-            ties -= usize::from(tied);
+    /// Makes candidates of the best `k` of a whole row's keys. Among equal keys, those are the first.
+    fn take_best(&mut self, cpu: Cpu, keys: &[K], k: usize) -> Result<()> {
+        let k = k.min(keys.len());
+        let last = if k == keys.len() { K::MAX } else { kth(cpu, &mut self.select, keys, k - 1)? };
+        let mut ties = k - kernels::count_under(cpu.level, keys, last);
+        let (places, mut kept, mut i) = (scratch::take(&mut self.indices, k + 1)?, 0, 0);
+        while ties > 0 {
+            places[kept] = i;
+            kept += usize::from(keys[i] <= last);
+            ties -= usize::from(keys[i] == last);
+            i += 1;
         }
-        self.keys.truncate(k);
+        while kept < k {
+            places[kept] = i;
+            kept += usize::from(keys[i] < last);
+            i += 1;
+        }
         self.indices.truncate(k);
+        self.keys.clear();
+        scratch::reserve(&mut self.keys, k)?;
+        self.keys.extend(self.indices.iter().map(|&i| keys[i]));
+        Ok(())
+    }
+
+    /// Drops all but the best `k` candidates.
+    fn keep_best(&mut self, cpu: Cpu, k: usize) -> Result<()> {
+        let (mut keys, mut indices) = std::mem::take(&mut self.spare);
+        std::mem::swap(&mut keys, &mut self.keys);
+        std::mem::swap(&mut indices, &mut self.indices);
+        self.take_best(cpu, &keys, k)?;
+        self.indices.iter_mut().for_each(|place| *place = indices[*place]);
+        self.spare = (keys, indices);
         Ok(())
     }
 
