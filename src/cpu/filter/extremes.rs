@@ -1,9 +1,10 @@
-//! The least or the greatest of a box, which can be taken along one axis after another. Each pass over a tile doubles
-//! what every key covers.
+//! The least or the greatest of a window. A box's can be taken along one axis after another, where each pass over a
+//! tile doubles what every key covers. A footprint's elements are simply all compared, a vector of windows at a time.
 
 use super::sliding;
-use super::tile::{Tile, Tiling, even_share, load, write_values};
+use super::tile::{BLOCK, Tile, Tiling, even_share, load, vector_axis, write_values};
 use crate::cpu::select::key::{Key, Order, Vector};
+use crate::cpu::threads::pieces;
 use crate::cpu::{Cpu, number};
 use crate::problem::Filter;
 use fearless_simd::prelude::*;
@@ -12,17 +13,22 @@ use fearless_simd::{Level, dispatch};
 /// A tile's lines are at least this long, as far as the input and so many keys allow.
 const LINE: usize = 256;
 const KEYS: usize = 1 << 17;
+/// With more bytes in a footprint's values, sliding it is quicker.
+const FOOTPRINT_BYTES: u64 = 4096;
 
 /// If this serves the filter.
 pub fn tiling(cpu: Cpu, filter: &Filter) -> Option<Tiling<'_>> {
     let is_extreme = filter.rank == 0 || filter.rank + 1 == filter.count;
-    if !is_extreme || filter.footprint.is_some() || filter.min_count.is_some() {
+    let is_affordable = filter.footprint.is_none() || filter.count * filter.dtype.size() <= FOOTPRINT_BYTES;
+    if !is_extreme || !is_affordable || filter.min_count.is_some() {
         return None;
     }
-    let narrow = sliding::tiling(cpu, filter);
-    let (line, mut outputs) = (LINE.min(KEYS * narrow.line_values() / narrow.values()), narrow.outputs);
-    outputs[0] = even_share(filter.axes[0].extent, outputs[0].max(line), 1);
-    Some(Tiling::new(filter, outputs, 0))
+    // Indices are quicker to look up along the window's own lines.
+    let (narrow, along) =
+        (sliding::tiling(cpu, filter), if filter.indices == 0 { vector_axis(filter) } else { 0 });
+    let (line, mut outputs) = (LINE.min(KEYS * narrow.span(along) / narrow.values()), narrow.outputs);
+    outputs[along] = even_share(narrow.axes[along].extent, outputs[along].max(line), 1);
+    Some(Tiling::new(filter, outputs, along))
 }
 
 /// Makes each of the first `count` keys the extreme of itself and the one `distance` after it.
@@ -43,8 +49,38 @@ fn combine<K: Key, S: Simd>(simd: S, keys: &mut [K], count: usize, distance: usi
 }
 
 /// # Safety
+/// As for [`of_box`], and a [`BLOCK`] of spare bytes follows the box. `taps` are the footprint's places in it.
+pub unsafe fn of_footprint<K: Key>(level: Level, order: Order<K>, tile: &Tile, keys: &[K], taps: &[u32]) {
+    #[inline(always)]
+    fn extremes<K: Key, S: Simd>(simd: S, keys: &[K], taps: &[u32], is_least: bool, results: &mut [K]) {
+        let lanes = Vector::<K, S>::LEN;
+        for (i, results) in results.chunks_exact_mut(lanes).enumerate() {
+            let mut best = Vector::<K, S>::splat(simd, if is_least { K::MAX } else { K::MIN });
+            for &tap in taps {
+                let next = Vector::<K, S>::from_slice(simd, &keys[i * lanes + tap as usize..][..lanes]);
+                best = if is_least { best.min(next) } else { best.max(next) };
+            }
+            best.store_slice(results);
+        }
+    }
+    let Tiling { filter, axes, .. } = tile.tiling;
+    let (mut results, stride) = ([K::MIN; BLOCK], axes[0].output_stride);
+    let results = &mut results[..BLOCK / size_of::<K>()];
+    tile.each_line([1; 3], |place, index, _| {
+        for outputs in pieces(0..tile.line_length(), results.len()) {
+            let first = number::at(filter.output, index + (outputs.start as u64 * stride) as i64);
+            dispatch!(level, simd => {
+                extremes(simd, &keys[place + outputs.start..], taps, filter.rank == 0, results);
+                // SAFETY: passed on from the caller.
+                unsafe { write_values(simd, order, &results[..outputs.len()], (first, stride)) }
+            });
+        }
+    });
+}
+
+/// # Safety
 /// The tile is of [`tiling`], `keys` are its box, its outputs are this thread's to write, and `K` is as wide as they are.
-pub unsafe fn run<K: Key>(level: Level, order: Order<K>, tile: &Tile, keys: &mut [K]) {
+pub unsafe fn of_box<K: Key>(level: Level, order: Order<K>, tile: &Tile, keys: &mut [K]) {
     let Tiling { filter, axes, pitches, .. } = tile.tiling;
     let mut count = keys.len();
     // The slowest axis first, as that leaves the fewest keys.

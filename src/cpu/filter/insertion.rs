@@ -47,18 +47,25 @@ impl<K: Key> Ranked<K> for Sorted {
 }
 
 /// # Safety
-/// This serves the filter, the tile is one line of it, `keys` are its box, its outputs are this thread's to write, and
-/// `K` is as wide as an input.
+/// This serves the filter, the tile's lines run along the window, `keys` are its box, its outputs are this thread's to
+/// write, and `K` is as wide as an input.
 pub unsafe fn run<K: Key>(order: Order<K>, tile: &Tile, keys: &[K]) {
+    // SAFETY: passed on from the caller.
+    tile.each_line([1; 3], |place, first, _| unsafe { run_line(order, tile, &keys[place..], first) });
+}
+
+/// # Safety
+/// As for [`run`], where the keys start with a line whose first output has the index `first`.
+unsafe fn run_line<K: Key>(order: Order<K>, tile: &Tile, keys: &[K], first: i64) {
     let filter = tile.tiling.filter;
-    let (count, first, stride) =
-        (filter.count as usize, tile.first_output(), filter.axes[0].output_stride as i64);
+    let (count, stride) = (filter.count as usize, filter.axes[0].output_stride as i64);
     let is_skipped = |key: i64| u64::from(filter.skips_nan & (key == K::MAX.into()));
     let mut window = Sorted { keys: [i64::MAX; MOST_KEYS + 1], skipped: 0 };
-    for key in &keys[..count - 1] {
-        window.exchange(count, i64::MAX, (*key).into());
-        window.skipped += is_skipped((*key).into());
+    for (place, &key) in window.keys.iter_mut().zip(&keys[..count - 1]) {
+        *place = key.into();
+        window.skipped += is_skipped(*place);
     }
+    window.keys[..count - 1].sort_unstable();
     let mut old = i64::MAX;
     for (x, span) in keys.windows(count).take(tile.outputs[0]).enumerate() {
         window.exchange(count, old, span[count - 1].into());

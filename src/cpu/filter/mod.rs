@@ -62,8 +62,10 @@ fn choose(cpu: Cpu, filter: &Filter) -> (Tiling<'_>, Method) {
         return (tiling, Method::Threes);
     }
     let networks = networks::tiling(cpu, filter);
-    // Where the window's lines are strided, a network's vectors run across them.
-    let is_quicker = |_: &Tiling| networks.is_none() || filter.axes[0].output_stride == 1;
+    // A network shares a footprint's comparisons among neighbours, and reads a few channels as one line.
+    let is_quicker = |_: &Tiling| {
+        networks.as_ref().is_none_or(|(tiling, _)| filter.footprint.is_none() && tiling.line_axes == 1)
+    };
     if let Some(tiling) = extremes::tiling(cpu, filter).filter(is_quicker) {
         return (tiling, Method::Extremes);
     }
@@ -95,6 +97,7 @@ unsafe fn run_with<K: Key>(cpu: Cpu, filter: &Filter) -> Result<()> {
     let order = Order::<K>::ascending(filter.dtype, false);
     let room = match &method {
         Method::Network(program) => program.room(),
+        Method::Extremes => tiling.values() + tile::BLOCK,
         // They read the input in their own ways.
         Method::Threes | Method::Squares if !filter.skips_nan && filter.indices == 0 => 0,
         _ => tiling.values(),
@@ -116,8 +119,12 @@ unsafe fn run_with<K: Key>(cpu: Cpu, filter: &Filter) -> Result<()> {
                     let skips_any = || filter.skips_nan && keys[..tiling.values()].contains(&K::MAX);
                     // A network has one rank, so a tile with NaNs to skip slides.
                     match &method {
+                        Method::Extremes if filter.footprint.is_some() && !skips_any() => {
+                            extremes::of_footprint(cpu.level, order, &tile, keys, slide()?.taps())
+                        }
                         Method::Extremes if !skips_any() => {
-                            extremes::run(cpu.level, order, &tile, keys);
+                            let keys = &mut keys[..tiling.values()];
+                            extremes::of_box(cpu.level, order, &tile, keys);
                             if filter.indices != 0 {
                                 tile.stage(cpu.level, order, keys, tiling.line_values());
                             }

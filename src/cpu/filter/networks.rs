@@ -2,7 +2,7 @@
 //! stretch of a line, in vectors.
 
 use super::squares;
-use super::tile::{Tile, Tiling, even_share, load, write_values};
+use super::tile::{BLOCK, Tile, Tiling, even_share, load, vector_axis, write_values};
 use crate::cpu::select::key::{Key, Order, Vector};
 use crate::cpu::{Cpu, number};
 use crate::network::{Network, Point, Step};
@@ -10,8 +10,6 @@ use crate::problem::Filter;
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
-/// A step takes whole blocks of this many bytes, which are several vectors on every level.
-const BLOCK: usize = 128;
 /// The bytes of all registers, if they fit. With the lines that are read, they stay in the L1 cache.
 const REGISTER_BYTES: usize = 16 << 10;
 /// The most bytes in a tile's line, and the most lines of outputs in a plane and in a volume.
@@ -66,14 +64,6 @@ fn allocate(network: &Network, registers: &mut [Option<usize>]) -> usize {
         }
     }
     count
-}
-
-/// Which of the filter's axes, and then its batch's, the vectors run along: the fastest, unless that is short.
-fn vector_axis(filter: &Filter) -> usize {
-    let axes = filter.axes.iter().chain(&filter.batch).enumerate();
-    let long_enough = (BLOCK as u64 / filter.dtype.size()).min(24);
-    axes.min_by_key(|(_, axis)| (std::cmp::Reverse(axis.extent.min(long_enough)), axis.output_stride))
-        .map_or(0, |(i, _)| i)
 }
 
 /// The few channels that each element of the first filtered axis has, if together they are one run in memory.

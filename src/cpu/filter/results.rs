@@ -13,18 +13,12 @@ pub trait Ranked<K> {
     fn nth(&mut self, n: u64) -> K;
 }
 
-/// Writes the result of the window whose corner is at `place`.
+/// Writes the result of the window that is the tile's `x`-th along the first axis.
 ///
 /// # Safety
 /// The output is this thread's to write, and `K` is as wide as an input.
 #[inline(always)]
-pub unsafe fn write<K: Key>(
-    order: Order<K>,
-    tile: &Tile,
-    window: &mut impl Ranked<K>,
-    place: usize,
-    index: i64,
-) {
+pub unsafe fn write<K: Key>(order: Order<K>, tile: &Tile, window: &mut impl Ranked<K>, x: usize, index: i64) {
     let filter = tile.tiling.filter;
     let present = filter.count - window.skipped();
     let Some(min_count) = filter.min_count else {
@@ -32,7 +26,7 @@ pub unsafe fn write<K: Key>(
         // SAFETY: passed on from the caller.
         return unsafe { number::at::<K>(filter.output, index).write(order.raw(window.nth(rank))) };
     };
-    let present = present.min(tile.corner[0] as u64 + place as u64 + 1);
+    let present = present.min(tile.corner[0] as u64 + x as u64 + 1);
     let mut mean = f64::NAN;
     if present >= min_count {
         mean = number_of(filter.dtype, order, window.nth((present - 1) / 2));

@@ -26,7 +26,13 @@ pub fn tiling(cpu: Cpu, filter: &Filter) -> Tiling<'_> {
         let Some(i) = open.max_by_key(|&i| 1024 * span(&outputs, i) / outputs[i]) else { break };
         outputs[i] += outputs[i].div_ceil(4);
     }
-    for (outputs, axis) in outputs.iter_mut().zip(&filter.axes) {
+    // Small images go together, to share what starting a tile costs.
+    let mut images = cpu.tuning.sliding_tile / values(&outputs);
+    for (outputs, axis) in outputs[filter.axes.len()..].iter_mut().zip(&filter.batch) {
+        *outputs = images.clamp(1, axis.extent as usize);
+        images /= *outputs;
+    }
+    for (outputs, axis) in outputs.iter_mut().zip(filter.axes.iter().chain(&filter.batch)) {
         *outputs = even_share(axis.extent, *outputs, 1);
     }
     Tiling::new(filter, outputs, 0)
@@ -284,14 +290,14 @@ impl Slide {
         tile: &Tile,
     ) {
         let tiling = tile.tiling;
-        let (mut place, mut index) = (0, tile.first_output());
+        let (mut place, mut x, mut index) = (0, 0usize, tile.first_output());
         // For each of the edges' axes, the steps so far in its present direction, and whether that is backwards.
         let (mut taken, mut is_back) = ([0; MAX_DIMS], [false; MAX_DIMS]);
         let mut turning = Some(0);
         // SAFETY: every window that is visited lies in the box, and the caller vouches for the rest.
         unsafe {
             members.change(ranks, &self.taps, 1);
-            results::write(order, tile, &mut members, place, index);
+            results::write(order, tile, &mut members, x, index);
             while let Some(i) = turning {
                 let Edges { axis, sides } = &self.edges[i];
                 let (leaving, entering) =
@@ -304,7 +310,8 @@ impl Slide {
                     members.change(&ranks[place..], leaving, -1);
                     (place, index) = (place.wrapping_add_signed(pitch as isize), index + stride);
                     members.change(&ranks[place..], entering, 1);
-                    results::write(order, tile, &mut members, place, index);
+                    x = x.wrapping_add_signed(if *axis == 0 { sign as isize } else { 0 });
+                    results::write(order, tile, &mut members, x, index);
                 }
                 taken[i] += steps;
                 turning = (0..self.edges.len()).find(|&i| taken[i] + 1 < tile.outputs[self.edges[i].axis]);

@@ -6,6 +6,9 @@ use crate::problem::{Filter, FilterAxis, MAX_DIMS, dense_pitches};
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
+/// The bytes in several vectors, on every level. A network's step takes whole blocks.
+pub const BLOCK: usize = 128;
+
 /// A tile's keys are a dense box. A key's place is its index in that box.
 pub struct Tiling<'a> {
     pub filter: &'a Filter,
@@ -27,6 +30,14 @@ pub fn even_share(extent: u64, most: usize, unit: usize) -> usize {
     (extent as usize).div_ceil((extent as usize).div_ceil(most)).next_multiple_of(unit)
 }
 
+/// Which of the filter's axes, and then its batch's, the vectors run along: the fastest, unless that is short.
+pub fn vector_axis(filter: &Filter) -> usize {
+    let axes = filter.axes.iter().chain(&filter.batch).enumerate();
+    let long_enough = (BLOCK as u64 / filter.dtype.size()).min(24);
+    axes.min_by_key(|(_, axis)| (std::cmp::Reverse(axis.extent.min(long_enough)), axis.output_stride))
+        .map_or(0, |(i, _)| i)
+}
+
 impl<'a> Tiling<'a> {
     /// `outputs` has a number for each of the filter's axes and then for each of its batch, and `along` says which of
     /// them the lines run along.
@@ -45,7 +56,7 @@ impl<'a> Tiling<'a> {
     }
 
     /// The box's extent along an axis.
-    fn span(&self, axis: usize) -> usize {
+    pub fn span(&self, axis: usize) -> usize {
         self.outputs[axis] + self.axes[axis].reach.size as usize - 1
     }
 

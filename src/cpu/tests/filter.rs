@@ -28,7 +28,7 @@ fn sorted_result(filter: &Filter, index: u64) -> u64 {
 }
 
 proptest! {
-    #![proptest_config(config(150))]
+    #![proptest_config(config(300))]
 
     #[test]
     fn filters_agree_with_sorting(
@@ -43,7 +43,8 @@ proptest! {
             false => rng.next_u64(),
         });
         let reach = |_| {
-            let size = rng.random_range(1..=[30, 9, 4, 3][extents.len() - 1]);
+            let longest = if rng.random_bool(0.2) { 1 } else { [30, 9, 4, 3][extents.len() - 1] };
+            let size = rng.random_range(1..=longest);
             let borders = [Border::Reflect, Border::Constant, Border::Nearest, Border::Mirror, Border::Wrap];
             Reach { size, before: rng.random_range(0..size), border: borders[rng.random_range(0..borders.len())] }
         };
@@ -54,7 +55,8 @@ proptest! {
             filter.count = marks.iter().filter(|&&mark| mark).count() as u64;
             filter.footprint = Some(marks);
         }
-        (filter.input, filter.rank) = (layout.address(&mut input), rng.random_range(0..filter.count));
+        let ranks = [0, filter.count - 1, filter.count / 2, rng.random_range(0..filter.count)];
+        (filter.input, filter.rank) = (layout.address(&mut input), ranks[rng.random_range(0..ranks.len())]);
         let expected: Vec<_> = (0..filter.elements()).map(|index| sorted_result(&filter, index)).collect();
         for cpu in [&TUNING, &EAGER, &SLIDING].into_iter().flat_map(cpus) {
             let mut output = Buffer::new(dtype, expected.len());
