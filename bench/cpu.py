@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import math
 import re
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ import ferrostat.numpy
 import numpy as np
 import torch
 
+from bench import search
 from bench.batchnorm import BatchNorm
 from bench.measure import processor_model
 from bench.segments import Segments
@@ -30,6 +32,8 @@ SHAPES = {"topk/headline": (128, 2_000_000)}
 BARS = {"topk/headline": ("torch.amax", 1.3), "median/headline-5000": ("np.partition", 1 / 3)}
 # Sorted and constant input is also held against random input of the same shape.
 FILL_BAR = 2.0
+# A random call has at most so many values. It is slower if it takes over 1.1 times PyTorch's time plus 2 us.
+RANDOM_VALUES, RANDOM_RATIO, RANDOM_SLACK_MS = 1 << 22, 1.1, 0.002
 
 
 def scaled(name: str, workload: Workload) -> Workload:
@@ -82,13 +86,13 @@ def trial_of(workload: Workload) -> Trial:
     )
 
 
-def least_ms(calls: Calls, seconds: float) -> dict[str, float]:
+def least_ms(calls: Calls, seconds: float, pause: float = 0.02) -> dict[str, float]:
     """Each call's least time. They take turns, so that a busy spell does not fall on one alone."""
     least = dict.fromkeys(calls, math.inf)
     for _ in range(3):
         for name, call in calls.items():
             # PyTorch's idle threads spin for some milliseconds, on the cores that the next call needs.
-            time.sleep(0.02)
+            time.sleep(pause)
             deadline = time.perf_counter() + seconds / 3
             while (start := time.perf_counter()) < deadline:
                 call()
@@ -114,6 +118,39 @@ def comparisons(name: str, workload: Workload, seconds: float) -> Iterator[tuple
         yield times["ours"], other, times[other], bar
 
 
+def random_call(number: int) -> tuple[str, str, float, bool]:
+    """Its kind, what it is, its time over PyTorch's, and whether it is slower."""
+    torch.manual_seed(number)
+    case = search.case(number, RANDOM_VALUES)
+    trial = case.trial(Setup(device="cpu"))
+    if not trial.agrees(trial.ours()):
+        sys.exit(f"random call {number}: wrong result")
+    # What looks slow is timed again, for longer.
+    for seconds in (0.003, 0.3):
+        ours, theirs = least_ms({"ours": trial.ours} | trial.peers, seconds, pause=0).values()
+        if not (is_slower := ours > RANDOM_RATIO * theirs + RANDOM_SLACK_MS):
+            break
+    return type(case).__name__, search.describe(case), ours / theirs, is_slower
+
+
+def random_calls(count: int) -> Iterator[str]:
+    calls = [random_call(number) for number in range(count)]
+    yield f"""
+## Random calls
+
+Cases 0 to {count - 1:,} of `bench/search.py`, with at most {RANDOM_VALUES:,} values, beside PyTorch. A call is slower if it takes
+over {RANDOM_RATIO} times as long plus {RANDOM_SLACK_MS * 1000:g} us. Each is repeated on one input, whose branches a processor learns if it is small. That
+favours PyTorch's selections.
+
+| operation | calls | slower | ratio, geometric mean | worst ratio | its call |
+| --- | --- | --- | --- | --- | --- |"""
+    for kind in sorted({call[0] for call in calls}):
+        _, names, ratios, slower = zip(*(call for call in calls if call[0] == kind), strict=True)
+        worst, name = max(zip(ratios, names, strict=True))
+        mean = statistics.geometric_mean(ratios)
+        yield f"| {kind} | {len(ratios)} | {sum(slower)} | {mean:.2f} | {worst:.2f} | {name} |"
+
+
 def heading(machine: str, only: str) -> str:
     chosen = f" It has only the workloads that match `{only}`." if only else ""
     return f"""# Results on the CPU
@@ -136,6 +173,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="the workloads whose names match this")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--seconds", type=float, default=1.0, help="how long to time each call")
+    parser.add_argument("--random", type=int, default=1000, help="how many random calls to time")
     parser.add_argument("--output", type=Path, help="a file for the page, such as docs/results/cpu.md")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
@@ -154,6 +192,9 @@ def main() -> None:
             verdict = f"{ours / theirs:.2f} | {bar:.2g}{' (over)' if miss else ''}"
             lines.append(f"| {name} | {shape} | {ours:.3g} | {other} | {theirs:.4g} | {verdict} |")
             print(lines[-1], flush=True)
+    for line in random_calls(options.random) if options.random else ():
+        lines.append(line)
+        print(line)
     if options.output:
         options.output.write_text("\n".join(lines) + "\n")
     sys.exit(f"\n{missed} over their target" if missed else 0)

@@ -18,9 +18,9 @@ def _log_uniform(rng: random.Random, low: int, high: int) -> int:
     return min(int(low * ((high + 1) / low) ** rng.random()), high)
 
 
-def _shape(rng: random.Random, dims: int) -> tuple[int, ...]:
+def _shape(rng: random.Random, dims: int, values: int) -> tuple[int, ...]:
     """Each extent takes a random part of the room that the earlier ones leave. Some are powers of two."""
-    room, extents = _log_uniform(rng, FEWEST_VALUES, MOST_VALUES), []
+    room, extents = _log_uniform(rng, FEWEST_VALUES, values), []
     for later in reversed(range(dims)):
         most = min(max(room >> later, 2), LONGEST_ROW)
         extent = _log_uniform(rng, 2, most) if later else most
@@ -30,21 +30,21 @@ def _shape(rng: random.Random, dims: int) -> tuple[int, ...]:
     return tuple(extents)
 
 
-def _batchnorm(rng: random.Random, dtype: torch.dtype, layout: str) -> BatchNorm:
+def _batchnorm(rng: random.Random, dtype: torch.dtype, layout: str, values: int) -> BatchNorm:
     # With fewer values in a channel, PyTorch's rounding would fail the check.
-    while math.prod(shape := _shape(rng, rng.randint(2, 5))) < 8 * shape[1]:
+    while math.prod(shape := _shape(rng, rng.randint(2, 5), values)) < 8 * shape[1]:
         continue
     return BatchNorm(shape, rng.choice(("forward", "backward", "eval")), dtype, layout=layout)
 
 
-def case(number: int) -> TopK | Select | BatchNorm:
+def case(number: int, most_values: int = MOST_VALUES) -> TopK | Select | BatchNorm:
     rng = random.Random(number)
     op = rng.choice(("topk", "median", "nanmedian", "kthvalue", "quantile", "batchnorm", "batchnorm"))
     dtype = rng.choice((f32, f32, torch.float64) + (() if op == "quantile" else (f16, bf16)))
     layout = rng.choice(("dense", *LAYOUTS))
     if op == "batchnorm":
-        return _batchnorm(rng, dtype, layout)
-    shape = _shape(rng, rng.randint(1, 3))
+        return _batchnorm(rng, dtype, layout, most_values)
+    shape = _shape(rng, rng.randint(1, 3), most_values)
     dim = rng.randrange(len(shape))
     fill = rng.choice(("normal", "normal", "ascending", "relu"))
     k = _log_uniform(rng, 1, shape[dim])
