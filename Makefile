@@ -52,12 +52,16 @@ C_SOURCES = $(filter-out %/ferrostat.h,$(shell find bench c_tests examples inclu
 
 STRESS := stress-portable stress-ptx stress-random stress-soak
 
-.PHONY: demo test test-kernels lint bench wheel install unpack test-gpu sanitize stress $(STRESS) freeze clean \
+.PHONY: demo demo-peers test test-kernels lint bench wheel install unpack test-gpu sanitize stress $(STRESS) freeze clean \
 	release release-x86_64 test-cpu
 .NOTPARALLEL:
 
-demo: install $(GPU)
+demo: $(if $(GPU),demo-peers) install
 	@python -m bench.demo
+
+# PyTorch and CuPy are gigabytes, so they are fetched while the library builds.
+demo-peers: .venv/has-build $(NVCC)
+	@echo wheel .venv/has-demo | xargs -n 1 -P 2 $(MAKE) --no-print-directory
 
 test: install .venv/has-test .venv/has-torch .venv/has-charts $(GPU) \
 		$(if $(filter none,$(FERROSTAT_CUDA_ARCHS)),,test-kernels)
@@ -162,7 +166,7 @@ clean:
 # One of pyproject.toml's dependency groups.
 .venv/has-%: pyproject.toml .venv/ready
 	@echo "Fetching the $* packages into .venv"
-	@$(PIP) install --quiet --group $*
+	@$(PIP) install --quiet --no-compile --group $*
 	@touch $@
 
 # NVIDIA's wheels as a toolkit: at a path known beforehand, and with the links that CMake looks for.
