@@ -166,7 +166,7 @@ clean:
 # One of pyproject.toml's dependency groups.
 .venv/has-%: pyproject.toml .venv/ready
 	@echo "Fetching the $* packages into .venv"
-	@$(PIP) install --quiet --no-compile --group $*
+	@$(PIP) install --quiet --group $*
 	@touch $@
 
 # NVIDIA's wheels as a toolkit: at a path known beforehand, and with the links that CMake looks for.
