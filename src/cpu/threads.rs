@@ -64,7 +64,7 @@ impl Cpu {
         pieces(0..len, len.div_ceil(self.tasks()).max(1).next_multiple_of(unit))
     }
 
-    /// Does every task, or stops at an error. The caller works with `scratch`, and each helper with its own.
+    /// Does every task, or stops at an error. Each helper and each of a team has its own scratch.
     pub(super) fn each<T: Send, W: Default>(
         self,
         mut tasks: impl ExactSizeIterator<Item = T>,
@@ -225,5 +225,6 @@ fn started_with_exec() -> Option<bool> {
     const PF_FORKNOEXEC: u32 = 0x40;
     let status = std::fs::read_to_string("/proc/self/stat").ok()?;
     let flags: u32 = status.rsplit_once(')')?.1.split_whitespace().nth(6)?.parse().ok()?;
-    Some(flags & PF_FORKNOEXEC == 0)
+    // gVisor reports no flags at all.
+    (flags != 0).then_some(flags & PF_FORKNOEXEC == 0)
 }

@@ -101,7 +101,7 @@ impl<'a> Running<'a> {
         Ok(())
     }
 
-    /// Every channel must have advanced. It allocates nothing.
+    /// Every channel must have advanced. It can fail only before it changes a buffer.
     pub fn commit(self) -> Result<()> {
         match &self.pending {
             Pending::Copies(next) => {

@@ -13,6 +13,8 @@ use fearless_simd::{Level, dispatch};
 /// A tile's lines are at least this long, as far as the input and so many keys allow.
 const LINE: usize = 256;
 const KEYS: usize = 1 << 17;
+/// Lines across the window's own must be this long to repay starting each.
+const SHORTEST_LINE: usize = 16;
 /// With more bytes in a footprint's values, sliding it is quicker.
 const FOOTPRINT_BYTES: u64 = 4096;
 
@@ -23,11 +25,14 @@ pub fn tiling(cpu: Cpu, filter: &Filter) -> Option<Tiling<'_>> {
     if !is_extreme || !is_affordable || filter.min_count.is_some() {
         return None;
     }
+    let narrow = sliding::tiling(cpu, filter);
+    let line =
+        |along: usize| narrow.outputs[along].max(LINE.min(KEYS * narrow.span(along) / narrow.values()));
     // Indices are quicker to look up along the window's own lines.
-    let (narrow, along) =
-        (sliding::tiling(cpu, filter), if filter.indices == 0 { vector_axis(filter) } else { 0 });
-    let (line, mut outputs) = (LINE.min(KEYS * narrow.span(along) / narrow.values()), narrow.outputs);
-    outputs[along] = even_share(narrow.axes[along].extent, outputs[along].max(line), 1);
+    let is_quicker = |&along: &usize| filter.indices == 0 && line(along) >= SHORTEST_LINE;
+    let (along, mut outputs) =
+        (Some(vector_axis(filter)).filter(is_quicker).unwrap_or(0), narrow.outputs.clone());
+    outputs[along] = even_share(narrow.axes[along].extent, line(along), 1);
     Some(Tiling::new(filter, outputs, along))
 }
 
