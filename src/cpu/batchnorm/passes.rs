@@ -67,7 +67,8 @@ pub unsafe fn run<T: Element>(
     };
     let tensors = tensors.map(|tensor| View::new(problem, tensor));
     let tasks = if summing { SUMMING_TILES } else { cpu.tasks() };
-    let tiling = Tiling::new(problem, cpu.tuning.long_run, tasks, cpu.tuning.tile);
+    let transposes = tensors.iter().any(View::is_transposed);
+    let tiling = Tiling::new(problem, cpu.tuning.long_run, tasks, cpu.tuning.tile, transposes);
     let settings = Settings {
         activation: if pass == Pass::Moments { Activation::None } else { p.activation },
         has_units: channels.unit.iter().fold(false, |any, &unit| any | (unit.into() != 1.0)),

@@ -7,11 +7,10 @@ use super::element::{Element, LANES};
 use super::kernels;
 use super::passes::{SUMMING_TILES, Sums};
 use super::staging::View;
-use super::tiling::{BLOCK, Span};
+use super::tiling::Span;
 use crate::cpu::{Cpu, number};
 use crate::error::Result;
 use crate::problem::BatchNorm;
-use std::ops::Range;
 
 /// Starting and ending a run costs as much as filling this many columns of the tables.
 const RUN_COST: u64 = 4;
@@ -26,11 +25,7 @@ pub fn suit(problem: &BatchNorm, pass: Pass, long_run: usize) -> bool {
     let has_long_blocks = problem.statistics() * inner >= LONG_BLOCK || inner >= long_run as u64;
     let beats_tables =
         inner >= RUN_COST * outer || (inner >= LONG_RUNS[usize::from(pass.sums())] && has_long_blocks);
-    // A longer run is folded at no cost to speak of, and threads can then share it.
-    beats_tables
-        && (LANES..=BLOCK).contains(&(inner as usize))
-        && !problem.mask.is_present()
-        && problem.relu_bits == 0
+    beats_tables && inner >= LANES as u64 && !problem.mask.is_present() && problem.relu_bits == 0
 }
 
 pub struct Runs<'a, T: Element> {
@@ -51,23 +46,34 @@ impl<T: Element> Runs<'_, T> {
     pub unsafe fn run(&self, totals: &mut Sums) -> Result<()> {
         let (cpu, p) = (self.cpu, self.problem);
         let (outer, inner, len) = (p.outer() as usize, p.inner() as usize, p.statistics() as usize);
-        // A tile is a strip of channels in a band of outer positions. The sums' order follows the bands alone.
+        // A long run is cut into pieces, of which the last takes the rest. Each piece of all channels is a layer.
+        let piece = cpu.tuning.tile.clamp(LANES, inner);
+        let pieces = inner / piece;
+        // A tile is a strip of channels in a band of layers. The sums' order follows the bands alone.
         let size = (outer * len * inner).div_ceil(SUMMING_TILES).max(cpu.tuning.tile);
         let strip = len.div_ceil(len.div_ceil((cpu.tuning.tile / inner).max(1)));
-        let band = if self.pass.sums() { size.div_ceil(strip * inner) } else { 1 };
-        let (strips, bands) = (len.div_ceil(strip), outer.div_ceil(band));
+        let band = if self.pass.sums() { size.div_ceil(strip * piece) } else { 1 };
+        let (strips, bands) = (len.div_ceil(strip), (outer * pieces).div_ceil(band));
+        // Where each is a tile, a run's pieces follow each other, as they do in memory.
+        let in_turn = if band == 1 { pieces } else { 1 };
         let mut later_bands = Sums::zeros(if self.pass.sums() { (bands - 1) * len } else { 0 })?;
         let [first, later] = [&mut *totals, &mut later_bands]
             .map(|sums| sums.columns_mut().map(|column| column.as_mut_ptr().expose_provenance()));
         cpu.each(cpu.split(bands * strips, 1), &mut Default::default(), |buffers, mut tiles| {
             tiles.try_for_each(|tile| {
-                let (number, channel) = (tile / strips, tile % strips * strip);
+                let number = tile / in_turn / strips * in_turn + tile % in_turn;
+                let channel = tile / in_turn % strips * strip;
                 let (columns, row) =
                     if number == 0 { (first, channel) } else { (later, (number - 1) * len + channel) };
                 let sums = columns.map(|column| number::at(column, row as i64));
-                (number * band..outer.min((number + 1) * band)).try_for_each(|position| {
+                (number * band..(outer * pieces).min((number + 1) * band)).try_for_each(|layer| {
+                    let (position, from) = (layer / pieces, layer % pieces * piece);
+                    let width = if layer % pieces + 1 == pieces { inner - from } else { piece };
+                    let (start, rows) = ((position * len + channel) * inner + from, strip.min(len - channel));
                     // SAFETY: passed on from the caller. Each tile has its own runs, and in a summing pass its sums.
-                    unsafe { self.block(buffers, position, channel..len.min(channel + strip), sums) }
+                    unsafe {
+                        self.block(buffers, Span { start, rows, pitch: inner, width, column: channel }, sums)
+                    }
                 })
             })
         })?;
@@ -77,25 +83,17 @@ impl<T: Element> Runs<'_, T> {
     }
 
     /// # Safety
-    /// As for [`Self::run`], and no other thread has these channels' runs at this outer position, or their `sums`.
-    unsafe fn block(
-        &self,
-        buffers: &mut [Vec<T>; 5],
-        position: usize,
-        channels: Range<usize>,
-        sums: [*mut f64; 2],
-    ) -> Result<()> {
-        let (inner, len) = (self.problem.inner() as usize, self.problem.statistics() as usize);
-        let start = (position * len + channels.start) * inner;
-        let span = Span { start, rows: channels.len(), pitch: inner, width: inner, column: 0 };
-        let tables = self.channels.all().map(|table| table.as_ptr().wrapping_add(channels.start));
+    /// As for [`Self::run`]. The span has a row for each channel from its `column` on, and no other thread has it or
+    /// their `sums`.
+    unsafe fn block(&self, buffers: &mut [Vec<T>; 5], span: Span, sums: [*mut f64; 2]) -> Result<()> {
+        let tables = self.channels.all().map(|table| table.as_ptr().wrapping_add(span.column));
         let [input, residual, grad_output, output, grad_residual] = self.tensors;
         let [inputs, residuals, grad_outputs, outputs, grad_residuals] = buffers;
         // SAFETY: passed on from the caller, and each run has its coefficients.
         unsafe {
             let block = Block {
                 rows: span.rows,
-                width: inner,
+                width: span.width,
                 input: input.read(span, inputs)?,
                 residual: residual.read(span, residuals)?,
                 grad_output: grad_output.read(span, grad_outputs)?,

@@ -43,12 +43,9 @@ impl View {
         if self.address == 0 {
             return Some(Plane::ABSENT);
         }
-        if span.width < LANES { None } else { self.as_plane(span) }
-    }
-
-    /// The span where it is, if its rows are dense and evenly spaced.
-    #[inline]
-    fn as_plane<T>(&self, span: Span) -> Option<Plane<T>> {
+        if span.width < LANES {
+            return None;
+        }
         let reach = (span.rows - 1) * span.pitch + span.width;
         if let Some(offset) = strided::dense_offset(&self.dims, span.start, reach) {
             return Some(Plane { first: number::at(self.address, offset as i64), pitch: span.pitch });
@@ -62,6 +59,32 @@ impl View {
         fits.then(|| Plane { first: first(), pitch: rows.stride as usize })
     }
 
+    /// Whether its neighbours in row-major order lie apart, as when it has another layout than the input.
+    pub fn is_transposed(&self) -> bool {
+        self.dims.innermost().stride.abs() > 1
+    }
+
+    /// If a span's rows are evenly spaced in stretches: each one's first row, its place, and its shape.
+    fn matrices<T>(&self, span: Span) -> Option<impl Iterator<Item = (usize, Matrix<T>, [usize; 2])>> {
+        let columns = self.dims.innermost();
+        let is_in_rows =
+            columns.extent == span.pitch as u64 && span.start % span.pitch + span.width <= span.pitch;
+        let rows = match self.dims[..] {
+            [] | [_] => Dim { extent: u64::MAX, stride: columns.stride.wrapping_mul(span.pitch as i64) },
+            [.., rows, _] if is_in_rows => rows,
+            _ => return None,
+        };
+        let (height, mut next) = (rows.extent as usize, 0);
+        Some(std::iter::from_fn(move || {
+            let (row, start) = (next, span.start + next * span.pitch);
+            next += (span.rows - row).min(height - start / span.pitch % height);
+            (next > row).then(|| {
+                let first = number::at(self.address, self.dims.offset(start as u64));
+                (row, (first, [rows.stride as isize, columns.stride as isize]), [next - row, span.width])
+            })
+        }))
+    }
+
     /// A span to read.
     ///
     /// # Safety
@@ -72,9 +95,14 @@ impl View {
             return Ok(plane);
         }
         let plane = room(span, 1, buffer)?;
-        if let Some(ragged) = self.as_plane(span) {
-            // SAFETY: the span, and its room.
-            return Ok(unsafe { copy(ragged, plane, span) });
+        if let Some(matrices) = self.matrices::<T>(span) {
+            for (row, (first, strides), shape) in matrices {
+                // SAFETY: part of the span, and of its room.
+                unsafe {
+                    strided::copy((first, strides), (plane.at(row, 0), [plane.pitch as isize, 1]), shape)
+                };
+            }
+            return Ok(plane);
         }
         for (start, dense) in lines(span) {
             // SAFETY: part of the span.
@@ -96,9 +124,14 @@ impl View {
         if self.in_place::<T>(span).is_some() {
             return;
         }
-        if let Some(ragged) = self.as_plane(span) {
-            // SAFETY: the span, and its room, which is only read.
-            unsafe { copy(Plane { first: buffer.as_ptr().cast_mut(), pitch: LANES }, ragged, span) };
+        if let Some(matrices) = self.matrices(span) {
+            let pitch = span.width.max(LANES);
+            for (row, matrix, shape) in matrices {
+                // SAFETY: part of the span, and of its room.
+                unsafe {
+                    strided::copy((buffer[row * pitch..].as_ptr(), [pitch as isize, 1]), matrix, shape)
+                };
+            }
             return;
         }
         for (start, dense) in lines(span) {
@@ -108,14 +141,8 @@ impl View {
     }
 }
 
-/// # Safety
-/// Both planes have the span's rows and width, and do not overlap.
-unsafe fn copy<T: Copy>(from: Plane<T>, to: Plane<T>, span: Span) -> Plane<T> {
-    let side = |plane: Plane<T>| (plane.first, [plane.pitch as isize, 1]);
-    // SAFETY: passed on from the caller.
-    unsafe { strided::copy((from.first, side(from).1), side(to), [span.rows, span.width]) };
-    to
-}
+/// Its first item, and the strides of its rows and its columns.
+type Matrix<T> = (*mut T, [isize; 2]);
 
 /// A buffer for a span, with one item for each `per_item` elements.
 fn room<T: Default>(span: Span, per_item: usize, buffer: &mut Vec<T>) -> Result<Plane<T>> {

@@ -21,7 +21,7 @@ const FEW_ROWS: usize = 16;
 /// Each column of a tile costs as much as some tens of elements. So a wide tile is as deep as one of this width.
 const CHEAP_COLUMNS: usize = 128;
 /// The most elements in a block, so that any copies of it stay in the L2 cache.
-pub const BLOCK: usize = 16 * WIDEST;
+const BLOCK: usize = 16 * WIDEST;
 
 pub struct Tiling {
     elements: usize,
@@ -46,15 +46,15 @@ pub struct Span {
     pub start: usize,
     pub rows: usize,
     pub pitch: usize,
-    /// Whole vectors, less than one, or a whole run.
+    /// Whole vectors, less than one, or part of a run.
     pub width: usize,
-    /// Where in the tile's tables its first column is.
+    /// Where in the tables its first column is, or its first run.
     pub column: usize,
 }
 
 impl Tiling {
     /// About `tasks` tiles, but none that is needlessly under `least` elements. There must be elements.
-    pub fn new(problem: &BatchNorm, long_run: usize, tasks: usize, least: usize) -> Self {
+    pub fn new(problem: &BatchNorm, long_run: usize, tasks: usize, least: usize, transposes: bool) -> Self {
         let (outer, inner) = (problem.outer() as usize, problem.inner() as usize);
         let period = problem.statistics() as usize * inner;
         let elements = outer * period;
@@ -66,8 +66,8 @@ impl Tiling {
         } else {
             // Rows of whole vectors leave nothing ragged but the very end, and a gate's bits rely on that.
             let doublings = LANES.ilog2().saturating_sub(period.trailing_zeros());
-            // But joined rows need wider tables, which only many rows pay for.
-            let is_short = period < if outer < LANES * FEW_ROWS { NARROWEST } else { WIDEST };
+            // But joined rows need wider tables, which only many rows pay for, and their strips cannot be transposed.
+            let is_short = period < if transposes || outer < LANES * FEW_ROWS { NARROWEST } else { WIDEST };
             let aligned = if is_short || problem.relu_bits != 0 { period << doublings } else { period };
             let pitch = aligned * NARROWEST.div_ceil(aligned);
             (pitch, pitch.div_ceil(pitch.div_ceil(WIDEST)).next_multiple_of(LANES))
