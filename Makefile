@@ -105,7 +105,7 @@ release: release-x86_64
 
 release-x86_64: .venv/has-build .venv/has-release $(RELEASE_DIR)/environment.yml
 	@rm -f $(DIST)/ferrostat-*.whl
-	@echo "Building the release. The first time, its kernels take about half an hour of one core."
+	@echo "Building the release. The first time, its kernels take most of an hour of one core."
 	$(BUILD_RELEASE) x86_64 $(RELEASE_DIR) $(DIST)
 
 # The copy says what is installed.
