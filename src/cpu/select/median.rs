@@ -33,7 +33,7 @@ pub unsafe fn run<K: Key>(cpu: Cpu, problem: &Select) -> Result<()> {
         // SAFETY: passed on from the caller.
         return unsafe { neighbours::run(cpu, rows, &query, &results) };
     }
-    if short::suits(cpu, rows, short::ROWS_FOR_NETWORK) {
+    if short::suits(cpu, rows, None) {
         // SAFETY: passed on from the caller.
         return unsafe { short::median(cpu, rows, &query, &results) };
     }

@@ -11,11 +11,15 @@ use crate::error::Result;
 use crate::problem::Rows;
 use std::ops::Range;
 
-/// With fewer rows, too many lanes would be idle. A network must also repay being made.
-pub const ROWS_FOR_TOPK: u64 = 12;
-pub const ROWS_FOR_NETWORK: u64 = 32;
+/// With fewer rows, most lanes would be idle.
+const FEWEST_ROWS: u64 = 32;
+/// But top-k's few rounds cost less than starting each of so many rows does.
+const FEW_ROUNDS: u64 = 4;
+const ROWS_FOR_FEW_ROUNDS: u64 = 12;
 
-pub fn suits(cpu: Cpu, rows: &Rows, fewest: u64) -> bool {
+/// `k` is top-k's.
+pub fn suits(cpu: Cpu, rows: &Rows, k: Option<u64>) -> bool {
+    let fewest = if k.is_some_and(|k| k <= FEW_ROUNDS) { ROWS_FOR_FEW_ROUNDS } else { FEWEST_ROWS };
     rows.n() as usize <= cpu.tuning.lane_row && rows.count() >= fewest
 }
 

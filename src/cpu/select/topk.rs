@@ -55,7 +55,7 @@ struct Call<'a, K> {
 /// As for [`crate::cpu::run`], and an element is as wide as `K`.
 pub unsafe fn run<K: Key>(cpu: Cpu, problem: &TopK) -> Result<()> {
     let winners = Winners::new(problem);
-    if short::suits(cpu, &problem.rows, short::ROWS_FOR_TOPK)
+    if short::suits(cpu, &problem.rows, Some(problem.k))
         && problem.lengths == 0
         && winners.k * size_of::<K>() <= MOST_ROUND_BYTES
     {
