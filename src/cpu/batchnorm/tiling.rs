@@ -3,6 +3,7 @@
 //! In row-major order the elements form a matrix whose rows hold every channel a whole number of times, so each
 //! column belongs to one channel. A tile is some columns of some rows. Where a channel's runs are short, a tile
 //! spans many channels. Where they are long it stays in one, and each run is folded into a narrow block.
+//! Without a mask or a gate's bits, long runs go to [`super::runs`] instead.
 
 use super::element::LANES;
 use super::kernels::DEPTH;
