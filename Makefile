@@ -52,16 +52,12 @@ C_SOURCES = $(filter-out %/ferrostat.h,$(shell find bench c_tests examples inclu
 
 STRESS := stress-portable stress-ptx stress-random stress-soak
 
-.PHONY: demo demo-peers test test-kernels lint bench wheel install unpack test-gpu sanitize stress $(STRESS) freeze clean \
+.PHONY: demo test test-kernels lint bench wheel install unpack test-gpu sanitize stress $(STRESS) freeze clean \
 	release release-x86_64 test-cpu
 .NOTPARALLEL:
 
-demo: $(if $(GPU),demo-peers) install
+demo: install $(if $(GPU),.venv/has-demo)
 	@python -m bench.demo
-
-# PyTorch and CuPy are gigabytes, so they are fetched while the library builds.
-demo-peers: .venv/has-build $(NVCC)
-	@echo wheel .venv/has-demo | xargs -n 1 -P 2 $(MAKE) --no-print-directory
 
 test: install .venv/has-test .venv/has-torch .venv/has-charts $(GPU) \
 		$(if $(filter none,$(FERROSTAT_CUDA_ARCHS)),,test-kernels)

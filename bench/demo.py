@@ -1,100 +1,113 @@
-"""Runs the three headline workloads, checks their results, and prints their times beside the peer's."""
+"""Runs the three headline workloads, checks their results, and prints their times beside CuPy's or NumPy's."""
 
+import importlib
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
 
-import ferrostat.numpy
-import numpy as np
-
-from bench.tables import HEADLINES, microseconds
+from bench.tables import microseconds
 from bench.timing import host_us
 
-# A workload's title, then ferrostat's time, the peer's and the floor, or None for a wrong result.
-Line = tuple[str, tuple[float, ...] | None]
+# NumPy's or CuPy's.
+Array = Any
 
 
-def on_gpu() -> Iterator[Line]:
-    from bench.device import measure
-    from bench.trial import Setup
-    from bench.workloads import WORKLOADS
+@dataclass
+class Race:
+    title: str
+    ours: Callable[[], Sequence[Array]]
+    peer: Callable[[], object]
+    expected: Sequence[Array]
+    # The bytes that must be read, and written.
+    traffic: tuple[int, int]
+    error: float = 0
 
-    for name, title in HEADLINES.items():
-        trial = WORKLOADS[name].trial(Setup())
-        trial.peers = {"torch": trial.peers["torch"]}
-        row = measure(trial)
-        del trial
-        yield title, None if "failed" in row else (row["ours"], row["peers"]["torch"], row["floor"])
-
-
-def _race(
-    title: str, ours: Callable[[], Any], peer: Callable[[], Any], expected: Any, error: float = 0
-) -> Line:
-    pairs = zip(ours(), expected, strict=True)
-    right = all(np.abs(found - wanted).max() <= error * np.abs(wanted).max() for found, wanted in pairs)
-    return title, (host_us(ours), host_us(peer)) if right else None
+    def is_right(self) -> bool:
+        pairs = zip(self.ours(), self.expected, strict=True)
+        return all(abs(found - wanted).max() <= self.error * abs(wanted).max() for found, wanted in pairs)
 
 
-def _numpy_topk(x: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """NumPy's quickest way, which breaks ties in any order."""
-    indices = np.argpartition(x, -k)[:, -k:]
-    indices = np.take_along_axis(indices, np.argsort(-np.take_along_axis(x, indices, 1)), 1)
-    return np.take_along_axis(x, indices, 1), indices
+def _topk(xp: ModuleType, ours: ModuleType, count: int) -> Iterator[Race]:
+    x, k = xp.random.default_rng(0).random((count, 2_000_000), xp.float32), 100
+    # A sort of all the rows at once would take several times their memory.
+    batches = xp.split(x, count // 16)
+
+    def partitioned(rows: Array) -> tuple[Array, Array]:
+        """The quickest way without ferrostat, which breaks ties in any order."""
+        indices = xp.argpartition(rows, -k)[:, -k:]
+        indices = xp.take_along_axis(indices, xp.argsort(-xp.take_along_axis(rows, indices, 1)), 1)
+        return xp.take_along_axis(rows, indices, 1), indices
+
+    best = xp.concatenate([xp.argsort(-rows, kind="stable")[:, :k].copy() for rows in batches])
+    yield Race(
+        f"top-k, {count} x 2,000,000, k = {k}",
+        lambda: ours.topk(x, k),
+        lambda: [partitioned(rows) for rows in batches],
+        (xp.take_along_axis(x, best, 1), best),
+        (x.nbytes, 12 * best.size),
+    )
 
 
-def _numpy_forward(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, ...]:
-    mean, scale = x.mean(0), 1 / np.sqrt(x.var(0) + 1e-5)
+def _median(xp: ModuleType, ours: ModuleType, side: int) -> Iterator[Race]:
+    x = xp.random.default_rng(0).standard_normal((side, side), xp.float32)
+    title = f"median, {side:,} x {side:,}"
+    yield Race(title, lambda: [ours.median(x)], lambda: xp.median(x), [xp.median(x)], (x.nbytes, 4))
+
+
+def _forward(x: Array, weight: Array, bias: Array) -> tuple[Array, ...]:
+    mean, scale = x.mean(0), (x.var(0) + 1e-5) ** -0.5
     return (x - mean) * (scale * weight) + bias, mean, scale
 
 
-def _numpy_backward(
-    grad: np.ndarray, x: np.ndarray, weight: np.ndarray, mean: np.ndarray, scale: np.ndarray
-) -> tuple[np.ndarray, ...]:
+def _backward(grad: Array, x: Array, weight: Array, mean: Array, scale: Array) -> tuple[Array, ...]:
     normalised = (x - mean) * scale
-    grad_weight, grad_bias = np.einsum("ij,ij->j", grad, normalised), grad.sum(0)
+    grad_weight, grad_bias = (grad * normalised).sum(0), grad.sum(0)
     return (grad - (grad_bias + normalised * grad_weight) / len(x)) * (scale * weight), grad_weight, grad_bias
 
 
-def on_cpu() -> Iterator[Line]:
-    random = np.random.default_rng(0)
-    rows = random.random((16, 2_000_000), np.float32)
-    best = np.argsort(-rows, kind="stable")[:, :100]
-    yield _race(
-        "top-k, 16 x 2,000,000, k = 100",
-        lambda: ferrostat.numpy.topk(rows, 100),
-        lambda: _numpy_topk(rows, 100),
-        (np.take_along_axis(rows, best, 1), best),
-    )
-
-    square = random.standard_normal((5000, 5000), np.float32)
-    yield _race(
-        "median, 5,000 x 5,000",
-        lambda: [ferrostat.numpy.median(square)],
-        lambda: np.median(square),
-        [np.median(square)],
-    )
-
-    x, grad = random.standard_normal((2, 100_000, 256), np.float32) + 1
-    weight, bias = random.random((2, 256), np.float32) + 0.5
-    exact, *exact_statistics = _numpy_forward(x.astype(np.float64), weight, bias)
-    yield _race(
-        "batchnorm forward, 100,000 x 256",
-        lambda: [ferrostat.numpy.batch_norm(x, weight=weight, bias=bias, training=True)],
-        lambda: _numpy_forward(x, weight, bias),
+def _batchnorm(xp: ModuleType, ours: ModuleType, count: int) -> Iterator[Race]:
+    random = xp.random.default_rng(0)
+    x, grad = random.standard_normal((2, count, 256), xp.float32) + 1
+    weight, bias = random.random((2, 256), xp.float32) + 0.5
+    exact, *exact_statistics = _forward(x.astype(xp.float64), weight, bias)
+    yield Race(
+        f"batchnorm forward, {count:,} x 256",
+        lambda: [ours.batch_norm(x, weight=weight, bias=bias, training=True)],
+        lambda: _forward(x, weight, bias),
         [exact],
+        (x.nbytes, x.nbytes),
         error=1e-5,
     )
-    _, saved = ferrostat.numpy.batch_norm(x, weight=weight, bias=bias, training=True, return_saved=True)
-    _, *statistics = _numpy_forward(x, weight, bias)
-    yield _race(
-        "batchnorm backward, 100,000 x 256",
-        lambda: ferrostat.numpy.batch_norm_backward(grad, saved)[:3],
-        lambda: _numpy_backward(grad, x, weight, *statistics),
-        _numpy_backward(grad.astype(np.float64), x, weight, *exact_statistics),
+    _, saved = ours.batch_norm(x, weight=weight, bias=bias, training=True, return_saved=True)
+    _, *statistics = _forward(x, weight, bias)
+    yield Race(
+        f"batchnorm backward, {count:,} x 256",
+        lambda: ours.batch_norm_backward(grad, saved)[:3],
+        lambda: _backward(grad, x, weight, *statistics),
+        _backward(grad.astype(xp.float64), x, weight, *exact_statistics),
+        (2 * x.nbytes, x.nbytes),
         error=1e-4,
     )
+
+
+def _races(library: str, *sizes: int) -> Iterator[Race]:
+    xp, ours = importlib.import_module(library), importlib.import_module(f"ferrostat.{library}")
+    for workload, size in zip((_topk, _median, _batchnorm), sizes, strict=True):
+        yield from workload(xp, ours, size)
+
+
+def _on_cpu(race: Race) -> tuple[float, ...]:
+    return host_us(race.ours), host_us(race.peer)
+
+
+def _on_gpu(race: Race) -> tuple[float, ...]:
+    from bench.clock import device_us, floor_us
+
+    return device_us(race.ours), device_us(race.peer), floor_us(*race.traffic)
 
 
 def main() -> int:
@@ -104,27 +117,27 @@ def main() -> int:
     print(report)
     if ", usable" not in report:
         print("There is no usable GPU, so these are smaller sizes on the CPU, beside NumPy.\n")
-        lines, columns = on_cpu(), ("ferrostat", "NumPy")
-    elif not (find_spec("torch") and find_spec("cupy")):
-        print("On a GPU the demo needs PyTorch and CuPy, which `make demo` installs.", file=sys.stderr)
+        races, clock, columns = _races("numpy", 16, 5000, 100_000), _on_cpu, ("NumPy",)
+    elif not find_spec("cupy"):
+        print("On a GPU the demo needs CuPy, which `make demo` installs.", file=sys.stderr)
         return 1
     else:
-        print(
-            "Full sizes on the GPU, beside PyTorch. The floor is a kernel that only moves the same bytes.\n"
-        )
-        lines, columns = on_gpu(), ("ferrostat", "PyTorch", "floor")
-    print(
-        f"{'float32, microseconds':36}"
-        + "".join(f"{name:>11}" for name in (*columns, "speed-up"))
-        + "  result"
-    )
+        import cupy
+
+        print("These are on the GPU, beside CuPy. The floor is a kernel that only moves the same bytes.\n")
+        # Top-k's input and the floor's take 4 GB each.
+        rows = 512 if cupy.cuda.Device().mem_info[0] > 12e9 else 64
+        races, clock, columns = _races("cupy", rows, 10_000, 140_000), _on_gpu, ("CuPy", "floor")
+    headings = "".join(f"{name:>11}" for name in ("ferrostat", *columns, "speed-up"))
+    print(f"{'float32, microseconds':36}{headings}  result")
     wrong = 0
-    for title, times in lines:
-        if times:
+    for race in races:
+        if race.is_right():
+            times = clock(race)
             cells = [*map(microseconds, times), f"{times[1] / times[0]:.1f}x"]
-            print(f"{title:36}" + "".join(f"{cell:>11}" for cell in cells) + "  right", flush=True)
+            print(f"{race.title:36}" + "".join(f"{cell:>11}" for cell in cells) + "  right", flush=True)
         else:
-            print(f"{title:36}{'':{11 * (len(columns) + 1)}}  WRONG", flush=True)
+            print(f"{race.title:36}{'':{len(headings)}}  WRONG", flush=True)
             wrong += 1
     return int(wrong > 0)
 

@@ -37,7 +37,7 @@ def on_gpu() -> Iterator[Cell]:
     import ferrostat.cupy
     from cupyx.scipy import ndimage
 
-    from bench.device import device_us, floor_us
+    from bench.clock import device_us, floor_us
 
     for panel, shape, dtype, sizes in [
         ("float32, 2048 x 2048", (2048, 2048), "float32", SIDES),

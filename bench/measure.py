@@ -29,7 +29,8 @@ PATIENCE_SECONDS = 120
 
 
 def _workloads(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    from bench.device import device_us, eager_us, measure
+    from bench.clock import device_us
+    from bench.device import eager_us, measure
     from bench.trial import Setup
     from bench.workloads import WORKLOADS
 

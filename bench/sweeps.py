@@ -14,7 +14,7 @@ import torch
 
 from bench import search
 from bench.batchnorm import BatchNorm
-from bench.device import BusyStream, device_us, floor_us
+from bench.clock import BusyStream, device_us, floor_us
 from bench.trial import FILLS, Setup, Trial, bf16, f32
 from bench.workloads import BESIDE_A_STREAM, WORKLOADS
 

@@ -4,7 +4,7 @@ import cupy
 import ferrostat.cupy
 import torch
 
-from bench.device import device_us
+from bench.clock import device_us
 
 # The rows, their length, and the number of q.
 SHAPES = [
