@@ -36,6 +36,8 @@ struct PrefixSums {
   // The keys in the earlier threads' bins.
   u32 start;
 
+  DEVICE u32 end() const { return start + totals[BINS - 1]; }
+
   // The thread that has the rank fills in `to`.
   DEVICE void find(u32 thread, u32 rank, RankBin& to) const {
     if (rank - start >= totals[BINS - 1]) return;

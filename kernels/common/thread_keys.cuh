@@ -87,13 +87,19 @@ class ThreadKeys {
     return range.narrowed(bin_count, found, K::LAST);
   }
 
-  // Narrows a range that has no key below it, until it is final.
+  // Narrows a range that has no key below it, until it is final. Its high end may be a guess, unless it is
+  // also the low one.
   template <class H>
   DEVICE CandidateRange<Key> narrow(const H& histogram, CandidateRange<Key> range, u32 k) const {
     while (!range.is_final(k)) {
       count_in(histogram, range);
-      range = narrowed(range, histogram.bin_count(),
-                       histogram.find_bin(histogram.take_sums(), k - 1 - range.below));
+      const u32 bin_count = histogram.bin_count(), rank = k - 1 - range.below;
+      const auto sums = histogram.take_sums();
+      const bool is_beyond = histogram.rank() == histogram.size - 1 && sums.end() <= rank;
+      if (is_beyond) histogram.header().found = {bin_count, sums.end(), ~0u};
+      const RankBin found = histogram.find_bin(sums, rank);
+      range = narrowed(range, bin_count, found);
+      if (found.bin == bin_count) range.high = K::LAST;
     }
     return range;
   }

@@ -47,10 +47,14 @@ struct Chooser {
         return {bound, all};
     }
     histogram.clear();
-    // If k threads have keys, the worst of their best keys bounds the k-th.
+    // If k threads have keys, the worst of their best keys bounds the k-th. For a few times as many results
+    // that is still likely, since some thread has none of them.
+    const u32 threads = ceil_div(count, S::RUN);
+    const bool is_sure = k <= threads;
+    const bool is_likely = 6 * k <= count && 3 * k + 6 * threads <= 2 * threads * bit_width(threads);
     const auto mine = own_keys.range();
-    const auto range =
-        histogram.enclose(mine.low, (k - 1) * S::RUN < count ? min(mine.low, mine.high) : mine.high);
+    auto range = histogram.enclose(mine.low, is_sure || is_likely ? min(mine.low, mine.high) : mine.high);
+    if (is_likely && !is_sure && range.low == range.high) range.high = K::LAST;
     const auto candidates =
         own_keys.narrow(histogram, CandidateRange<Key>{range.low, min(range.high, bound)}, k);
     own_keys.list(

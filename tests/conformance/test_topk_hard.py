@@ -55,6 +55,16 @@ def test_bound_from_the_threads_best_keys(backend, n, k):
     TopK(values.shape, k, values=values).run(backend)
 
 
+@pytest.mark.parametrize("dtype", ["u8", "f16", "f32", "i64"])
+@pytest.mark.parametrize(("n", "k"), [(2048, 150), (8190, 900), (16_384, 2048)])
+def test_a_likely_bound_that_fails(backend, dtype, n, k):
+    """Every thread has a few of the best values, and those are equal in some rows, so too few are within it."""
+    rng = np.random.default_rng(n)
+    values = rng.integers(0, 100, (20, n))
+    values[:, ::16] = 120 + rng.integers(0, 1 + np.arange(20)[:, None] % 5, values[:, ::16].shape)
+    TopK(values.shape, k, dtype=dtype, values=values, unsorted=True).run(backend)
+
+
 def test_padding_is_not_data(backend):
     results = TopK((5,), 3, values=[0.5, *[-np.inf] * 4]).run(backend)
     assert results["indices"].tolist() == [0, 1, 2]
