@@ -178,6 +178,13 @@ DEVICE void store_relaxed(u64 address, u64 word) {
   word_at<u64>(address).store(word, cuda::memory_order_relaxed);
 }
 
+// nvcc often forgets that a pointer is global. An atomic of 64 bits then waits for its answer, even if
+// nothing needs that yet.
+DEVICE u64 add_in_global(u64* word, u64 x) {
+  asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %0;" : "+l"(x) : "l"(word) : "memory");
+  return x;
+}
+
 // libcu++ has no form of these that every card takes.
 DEVICE void load_relaxed(u64 address, u64& a, u64& b) {
   asm volatile("ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2];" : "=l"(a), "=l"(b) : "l"(address) : "memory");

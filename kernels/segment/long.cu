@@ -104,7 +104,7 @@ class Team {
     const bool counts = step == BRACKET || step == COUNT, collects = step == COLLECT || step == GUESS;
     if (counts) {
       for (u32 bin = threadIdx.x; bin < LONG_BINS; bin += LONG_THREADS) {
-        if (found.totals[bin]) atomic_add(totals() + bin, found.totals[bin]);
+        if (found.totals[bin]) ptx::add_in_global(totals() + bin, found.totals[bin]);
       }
     } else if (collects && found.collected) {
       if (threadIdx.x == 0) first_place = atomicAdd(&progress().collected, found.collected);

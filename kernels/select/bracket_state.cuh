@@ -71,9 +71,11 @@ struct Bracket {
     return whole < team.parts ? 1 : whole / team.parts + 1;
   }
 
+  // A whole warp calls it.
   DEVICE Course<Bits> course(u32 lap) const {
     const u64 lap_tiles = (u64{team.parts} << p.log_lap) / Tile<Bits>::WARP_VALUES;
-    const u32 first = lap * lap_tiles + team.part * warps + warp_id();
+    // The shuffle tells the compiler that the sweep does not split a warp.
+    const u32 first = lap * lap_tiles + team.part * warps + __shfl_sync(ALL_LANES, warp_id(), 0);
     return {row, first, team.parts * warps, u32(lesser<u64>((lap + 1) * lap_tiles, ~0u))};
   }
 

@@ -62,7 +62,7 @@ struct RowExchange {
     if (!p.roll) count = 0;
 #pragma unroll
     for (u32 i = 0, bin = threadIdx.x; i < EACH && bin < count; i++, bin += blockDim.x) {
-      if (bins[bin]) earlier[i] = atomic_add(totals + bin, bins[bin]);
+      if (bins[bin]) earlier[i] = ptx::add_in_global(totals + bin, bins[bin]);
     }
     meanwhile();
 #pragma unroll
@@ -74,7 +74,11 @@ struct RowExchange {
   DEVICE void publish(u32 attempt, SweepCounts<u32>& mine) const {
     SweepCounts<u64>& all = counters().attempts[attempt];
     if (const u32 i = threadIdx.x; i < mine.SUMS && mine.sums[i]) {
-      atomic_add(&all.sums[i], mine.sums[i]);
+      if (p.roll) {
+        ptx::add_in_global(&all.sums[i], mine.sums[i]);
+      } else {
+        own.attempts[attempt].sums[i] += mine.sums[i];
+      }
       mine.sums[i] = 0;
     }
     if (const u32 end = threadIdx.x - 32; end < 2 && mine.tie_indices[end].complement)

@@ -75,6 +75,7 @@ DEVICE void later_sweep(const Bracket<Bits, TARGETS>& b, u32 lap, u32 some, u32 
     });
   };
   if (!from_list) {
+    const Course<Bits> course = b.course(lap);
     const auto pick = [&](const Tile<Bits>& tile, Mask exists, u32) {
       Mask picked = 0;
       b.for_each_of(some, [&](u32 t) {
@@ -87,15 +88,15 @@ DEVICE void later_sweep(const Bracket<Bits, TARGETS>& b, u32 lap, u32 some, u32 
     const auto take = [&](const Picked<Bits>(&values)[1]) {
       const Picked<Bits>& value = values[0];
       if (value.exists)
-        visit(K::of(p.input.order, value.bits), [&] { return b.course(lap).index_at(value.position); });
+        visit(K::of(p.input.order, value.bits), [&] { return course.index_at(value.position); });
     };
     // The search for the lowest index ends where any warp has found one.
     const auto is_done = [&](u32 position) {
       if (task != LOCATE) return false;
       const u64 lowest = lesser(first_index, counters.first_index.get());
-      return __any_sync(ALL_LANES, lowest < b.course(lap).index_at(position)) != 0;
+      return __any_sync(ALL_LANES, lowest < course.index_at(position)) != 0;
     };
-    sweep<1>(b.course(lap), p.stages, 0, b.shared.queues[warp_id()], pick, take, is_done);
+    sweep<1>(course, p.stages, 0, b.shared.queues[warp_id()], pick, take, is_done);
   } else if (lap == 0) {
     scan_list(b, some, [&](Key key, u32 slot) {
       visit(key, [&]() -> u64 { return global<const u32>(p.list_indices)[b.list().start + slot]; });

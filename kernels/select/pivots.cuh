@@ -38,12 +38,24 @@ DEVICE int pivot_rank(const BracketParams& p, u32 attempt, u32 t, u64 n, u32 nan
   return is_high ? share * m + margin : floorf(share * m - margin);
 }
 
+// Waits for the block's counts, and gives some lanes the bins of their ranks. It means nothing in the others.
+DEVICE RankBin find_bins(const RankScratch& block, u32 lanes, u32 rank) {
+  __shared__ RankBin found[2 * MOST_BRACKETS];
+  const auto sums = block.take_sums();
+#pragma unroll 1
+  while (lanes) {
+    const u32 lane = pop_bit(lanes);
+    sums.find(threadIdx.x, __shfl_sync(ALL_LANES, rank, lane), found[lane]);
+  }
+  __syncthreads();
+  return found[lane_id() % (2 * MOST_BRACKETS)];
+}
+
 // Narrows the ranges of the `vague` lanes, each towards the lane's rank. The ranges are equal or apart, so
 // they share the bins, and one round of barriers serves them all. All warps of the block hold the same lanes.
 template <class Bits, class Key>
 DEVICE void narrow_pivots(const RankScratch& block, const KeySpan<Bits>& sample, u32 vague, u32 rank,
                           CandidateRange<Key>& near) {
-  __shared__ RankBin bins_found[2 * MOST_BRACKETS];
   const u32 lane = lane_id();
   const bool is_vague = vague >> lane & 1;
   // The first lane that has a range leads it.
@@ -61,16 +73,42 @@ DEVICE void narrow_pivots(const RankScratch& block, const KeySpan<Bits>& sample,
     first_bin += bin_count;
     start += count;
   }
-  const auto sums = block.take_sums();
-#pragma unroll 1
-  for (u32 rest = vague; rest;) {
-    const u32 next = pop_bit(rest);
-    sums.find(threadIdx.x, __shfl_sync(ALL_LANES, start + rank - near.below, next), bins_found[next]);
-  }
-  __syncthreads();
+  const RankBin found = find_bins(block, vague, start + rank - near.below);
   if (!is_vague) return;
-  const RankBin found = bins_found[lane];
   near = near.narrowed(bin_count, {found.bin - first_bin, found.before - start, found.inside}, near.high);
+}
+
+// Whether the keys are those of finite, wide floats of both signs.
+template <class Bits, class Key>
+DEVICE bool crosses_zero(const Order& order, Range<Key> range) {
+  using K = Keys<Bits>;
+  if (K::WIDTH < 32 || !K::is_float(order)) return false;
+  const Key infinity = K::infinity(order);
+  return ~infinity < range.low && range.low < K::LAST / 2 && K::LAST / 2 < range.high &&
+         range.high < infinity;
+}
+
+// Most of their keys lie near zero, but few values do. So their first histogram has fine bins for the
+// greatest 16 binades on either side, and the gap between those counts as one key.
+template <class Bits, class Key>
+DEVICE CandidateRange<Key> narrow_across_zero(const RankScratch& block, const KeySpan<Bits>& sample,
+                                              Range<Key> range, u32 lanes, u32 rank) {
+  using K = Keys<Bits>;
+  constexpr Key ZERO = K::LAST / 2 + 1, BINADES = Key{16} << (K::WIDTH == 64 ? 52 : 23);
+  const Key reach = greater(range.high - ZERO, ZERO - range.low), half = reach - lesser(reach, BINADES);
+  const Range<Key> gap{greater(ZERO - half, range.low), lesser(ZERO + half, range.high)};
+  const Key width = gap.high - gap.low;
+  const CandidateRange<Key> closed{range.low, range.high - width};
+  const u32 shift = closed.shift(block.bin_count());
+  // A sample is whole packets, so no padding lies outside the range.
+  sample.for_each(block, [&](Key key, u32) {
+    const Key offset = key - min(max(key, gap.low), gap.high) + (gap.low - range.low);
+    atomicAdd(block.bins + u32(offset >> shift), 1);
+  });
+  auto near = closed.narrowed(block.bin_count(), find_bins(block, lanes, rank), closed.high);
+  if (near.low > gap.low) near.low += width;
+  if (near.high >= gap.low) near.high += width;
+  return near;
 }
 
 // The pivot that is most often in the sample, if it makes up a 16th of it and is not NaN.
@@ -102,6 +140,10 @@ DEVICE Frequent<typename Keys<Bits>::Key> find_pivots(const BracketParams& p, u3
   // A pivot need not be exact, unless it is a frequent value.
   const u32 enough = p.pivot_slack;
   CandidateRange<Key> near{range.low, range.high, 0, sample.count};
+  if (crosses_zero<Bits>(p.input.order, range)) {
+    const auto first = narrow_across_zero(block, sample, range, __ballot_sync(ALL_LANES, exists), rank);
+    if (exists) near = first;
+  }
   while (const u32 vague = __ballot_sync(ALL_LANES, exists && near.low < near.high && near.inside > enough))
     narrow_pivots(block, sample, vague, rank, near);
   if (threadIdx.x < 2 * targets) {

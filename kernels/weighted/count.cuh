@@ -33,13 +33,13 @@ struct BinCache {
     if (found < SLOTS) {
       add_in_shared(&sums[found], units);
     } else {
-      atomic_add(&bins[bin], units);
+      ptx::add_in_global(&bins[bin], units);
     }
   }
 
   DEVICE void flush(u64* bins) const {
     for (u32 slot = threadIdx.x; slot < SLOTS; slot += Sweep::THREADS) {
-      if (sums[slot]) atomic_add(&bins[tags[slot] - 1], sums[slot]);
+      if (sums[slot]) ptx::add_in_global(&bins[tags[slot] - 1], sums[slot]);
     }
   }
 };

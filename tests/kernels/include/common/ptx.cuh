@@ -68,6 +68,7 @@ inline void load_sized(u32& half, u32& low, u32& high, u64 address, u32 size) {
   if (size == 8) high = at<u32>(address + 4);
 }
 
+inline u64 add_in_global(u64* word, u64 x) { return std::exchange(*word, *word + x); }
 inline void increment_release(u64 address) { at<u32>(address)++; }
 POLLS u32 load_acquire(u64 address) { return polled<u32>(address); }
 POLLS u64 load_relaxed(u64 address) { return polled<u64>(address); }
