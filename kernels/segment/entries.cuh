@@ -23,7 +23,8 @@ DEVICE u32 count_passing(u32 count, Test test) {
   u32 passed = 0;
 #pragma unroll 1
   for (u32 step = (1u << bit_width(count)) / 2; step; step /= 2) {
-    if (passed + step <= count && test(passed + step - 1)) passed += step;
+    const u32 tried = lesser(passed + step, count);
+    passed = test(tried - 1) ? tried : passed;
   }
   return passed;
 }
@@ -43,7 +44,7 @@ DEVICE const Element* sort_elements(const G& group, Element* from, Element* to, 
     const Element mine = from[i];
     const u32 first = i & ~31, end = lesser(first + 32, count);
     u32 place = first;
-#pragma unroll 4
+#pragma unroll 8
     for (u32 other = first; other < end; other++) place += from[other].precedes(mine);
     to[place] = mine;
   }

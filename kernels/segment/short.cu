@@ -301,34 +301,44 @@ class Batch {
   }
 };
 
-// A large k may leave a tiny segment with far more padding than values, so all threads share that out.
+// A large k may leave a tiny segment with far more padding than values, so all warps share that out. Each
+// lane looks up one piece of a segment's results, and the warp then fills them in turn.
 template <class Bits>
 DEVICE void pad_winners(const SegmentParams& p) {
   const Results& results = p.results;
-  constexpr u32 IN_FLIGHT = 4;
-  const u64 end = p.input.rows * results.k, step = u64{gridDim.x} * SHORT_THREADS;
+  const u64 features = p.features.value, span = results.k * features;
+  const u64 pieces = p.segments * p.padded_pieces.value, warps = u64{gridDim.x} * (SHORT_THREADS / 32);
 #pragma unroll 1
-  for (u64 first = u64{blockIdx.x} * SHORT_THREADS + threadIdx.x; first < end; first += IN_FLIGHT * step) {
-    u64 lengths[IN_FLIGHT], places[IN_FLIGHT], rows[IN_FLIGHT];
-#pragma unroll
-    for (u32 i = 0; i < IN_FLIGHT; i++) {
-      const u64 at = lesser(first + i * step, end - 1);
-      const auto [rest, feature] = p.features.value > 1 ? divide(at, p.features) : Division{at, 0};
-      const auto [number, place] = divide(rest, p.k);
-      places[i] = place;
-      rows[i] = number * p.features.value + feature;
-      lengths[i] = Segment::at(p, number).length;
+  for (u64 first = u64{blockIdx.x} * (SHORT_THREADS / 32) + warp_id(); first < pieces; first += 32 * warps) {
+    u64 start = 0;
+    u32 count = 0;
+    if (const u64 mine = first + lane_id() * warps; mine < pieces) {
+      const auto [number, piece] = divide(mine, p.padded_pieces);
+      const u64 length = Segment::at(p, number).length, from = piece * PADDED_PIECE;
+      const u64 end = lesser(from + PADDED_PIECE, span);
+      start = lesser(greater(from, lesser(length, results.k) * features), end);
+      count = end - start;
+      start += number * span;
     }
-#pragma unroll
-    for (u32 i = 0; i < IN_FLIGHT; i++) {
-      const u64 at = first + i * step;
-      if (at >= end) break;
-      if (places[i] == 0 && p.entry_counts)
-        global<u64>(p.entry_counts)[rows[i]] = lengths[i] > p.longest_medium ? lengths[i] : 0;
-      if (places[i] < lengths[i]) continue;
-      if (results.values) global<Bits>(results.values)[at] = 0;
-      if (results.indices) store_index(results.indices, results.wide_indices, at, -1);
+    for (u32 lanes = __ballot_sync(ALL_LANES, count); lanes;) {
+      const u32 lane = pop_top_bit(lanes), its_count = __shfl_sync(ALL_LANES, count, lane);
+      const u64 its_start = __shfl_sync(ALL_LANES, start, lane);
+#pragma unroll 1
+      for (u32 i = lane_id(); i < its_count; i += 32) {
+        if (results.values) global<Bits>(results.values)[its_start + i] = 0;
+        if (results.indices) store_index(results.indices, results.wide_indices, its_start + i, -1);
+      }
     }
+  }
+}
+
+// Only the long rows' winners are left to a later sort.
+DEVICE void count_entries(const SegmentParams& p) {
+#pragma unroll 1
+  for (u64 row = u64{blockIdx.x} * SHORT_THREADS + threadIdx.x; row < p.input.rows;
+       row += u64{gridDim.x} * SHORT_THREADS) {
+    const u64 length = Segment::at(p, divide(row, p.features).quotient).length;
+    global<u64>(p.entry_counts)[row] = length > p.longest_medium ? length : 0;
   }
 }
 
@@ -341,6 +351,7 @@ DEVICE void select_short(const SegmentParams& p) {
     Batch<Bits>(p, shared, number).run();
   }
   if (p.results.k > MOST_PADDED_BY_LANES) pad_winners<Bits>(p);
+  if (p.entry_counts) count_entries(p);
 }
 
 KERNEL_FOR_WIDTH(segment_short, 8, u8, SegmentParams, select_short, SHORT_THREADS, 4)

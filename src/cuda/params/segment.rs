@@ -12,6 +12,8 @@ pub const BATCH_FEATURES: u32 = 128;
 pub const BATCH_TARGETS: u32 = 512;
 /// Up to this k, a short segment's own lanes pad its results.
 pub const MOST_PADDED_BY_LANES: u32 = 8;
+/// Otherwise a warp pads up to so many results at a time.
+pub const PADDED_PIECE: u32 = 512;
 
 /// The classes that have a list. Those below `CLASS_LONE` are medium, and each has longer rows than the last.
 pub const CLASS_LONE: usize = 5;
@@ -101,7 +103,8 @@ pub struct SegmentParams {
     pub offsets: u64,
     pub segments: u64,
     pub features: Divisor,
-    pub k: Divisor,
+    /// In a segment's results.
+    pub padded_pieces: Divisor,
     pub fill: u64,
     /// The bits of a value that no other follows in the input's order.
     pub worst: u64,

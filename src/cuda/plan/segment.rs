@@ -125,7 +125,8 @@ fn top_k(problem: &Segments, whole: &TopK, gpu: &Gpu, plan: &mut Plan) {
         let part = of_segments(first);
         let (input, results) = (topk::input(&part), topk::results(&part));
         let mut p = common;
-        (p.input, p.results, p.k) = (Input { lengths: 0, ..input }, results, k.into());
+        (p.input, p.results) = (Input { lengths: 0, ..input }, results);
+        p.padded_pieces = (k * features).div_ceil(PADDED_PIECE.into()).into();
         p.entries = sort.as_ref().map_or(Zeroable::zeroed(), Sort::unsorted);
         (p.entry_counts, p.worst) = (entry_counts, worst(dtype, whole.smallest, whole.by_magnitude));
         p.offsets += first * problem.offset_dtype.size();
@@ -258,6 +259,7 @@ fn cut_into_batches(p: &mut SegmentParams, sms: u64) -> u64 {
     (p.feature_batches, p.target_batches) = (feature_batches.into(), target_batches.into());
     (p.batch_features, p.batch_segments) = (batch_features.into(), batch_segments as u32);
     p.batches = p.segments.div_ceil(batch_segments) * feature_batches * target_batches;
-    let padded = if p.results.k > MOST_PADDED_BY_LANES.into() { p.input.rows * p.results.k } else { 0 };
-    p.batches.max(padded.div_ceil(SHORT_THREADS.into()).min(wave))
+    let padded =
+        if p.results.k > MOST_PADDED_BY_LANES.into() { p.segments * p.padded_pieces.value } else { 0 };
+    p.batches.max(padded.div_ceil((SHORT_THREADS / 32).into()).min(wave))
 }
