@@ -42,6 +42,7 @@ DEVICE void contiguous_rows(const ChunkParams& p) {
   }
 }
 
+// The values leave L2 first, so that the chunks' keys stay there.
 template <class Bits>
 DEVICE Bits best_of_strided(const Order& order, u64 address, i64 stride, u32 count) {
   using K = Keys<Bits>;
@@ -51,11 +52,11 @@ DEVICE Bits best_of_strided(const Order& order, u64 address, i64 stride, u32 cou
     typename K::Key keys[IN_FLIGHT];
     if (first + IN_FLIGHT <= count) {
 #pragma unroll
-      for (int i = 0; i < IN_FLIGHT; i++, address += stride) keys[i] = __ldcg(global<const Bits>(address));
+      for (int i = 0; i < IN_FLIGHT; i++, address += stride) keys[i] = __ldcs(global<const Bits>(address));
     } else {
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; i++)
-        keys[i] = __ldcg(global<const Bits>(address + lesser<u32>(i, count - 1 - first) * stride));
+        keys[i] = __ldcs(global<const Bits>(address + lesser<u32>(i, count - 1 - first) * stride));
     }
     K::convert_words(order, keys);
 #pragma unroll

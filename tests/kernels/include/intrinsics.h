@@ -186,6 +186,11 @@ T __ldcg(const T* from) {
 }
 
 template <class T>
+T __ldcs(const T* from) {
+  return *from;
+}
+
+template <class T>
 T __ldg(const T* from) {
   emulation::check_read_only(from, sizeof(T));
   return *from;

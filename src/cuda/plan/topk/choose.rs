@@ -65,6 +65,8 @@ impl Choose {
             let shortest = shortest.max(16 / size).max(n >> 31).next_power_of_two().ilog2();
             // The top level and each level's k chunks are then about as long as each other. A tie goes to shorter ones.
             let ideal = ((n as f64 / k as f64).log2() / f64::from(depth + 1) - 0.01).round() as u32;
+            // Each value of an interleaved chunk costs a whole sector to read again.
+            let ideal = ideal.saturating_sub(rows::are_interleaved(&problem.rows).into());
             (shortest..=ideal.max(shortest).min(longest)).rev().find_map(|log_chunk| {
                 let mut log_chunks = [log_chunk; MOST_LEVELS];
                 // The launch for the first level can write the second too, if that has short enough chunks.
