@@ -8,6 +8,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import ferrostat.numpy
@@ -16,6 +17,7 @@ import numpy as np
 Cell = dict[str, Any]
 Calls = dict[str, Callable[[], Any]]
 SIDES = (3, 5, 7, 9, 11, 15, 21, 31, 51, 101, 201, 501)
+DIAMETERS = (3, 7, 21, 31, 51, 101, 201, 301)
 LENGTHS = (3, 7, 15, 31, 101, 1001, 10_001, 100_001, 1_000_001)
 # CuPy takes over a second to compile each.
 CUPY_SIZES = (3, 7, 15)
@@ -32,6 +34,14 @@ def picture(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     return (values * (np.iinfo(dtype).max if dtype.startswith("u") else 1)).astype(dtype)
 
 
+def _box(size: int, xp: ModuleType = np) -> dict[str, Any]:
+    return {"size": size}
+
+
+def _disk(size: int, xp: ModuleType = np) -> dict[str, Any]:
+    return {"footprint": xp.asarray(np.hypot(*np.indices((size, size)) - size // 2) <= size // 2)}
+
+
 def on_gpu() -> Iterator[Cell]:
     import cupy
     import ferrostat.cupy
@@ -39,21 +49,22 @@ def on_gpu() -> Iterator[Cell]:
 
     from bench.clock import device_us, floor_us
 
-    for panel, shape, dtype, sizes in [
-        ("float32, 2048 x 2048", (2048, 2048), "float32", SIDES),
-        ("uint8, 2048 x 2048", (2048, 2048), "uint8", SIDES),
-        ("float32, a line of 4,194,304", (1 << 22,), "float32", LENGTHS),
+    for panel, shape, dtype, sizes, window in [
+        ("float32, 2048 x 2048", (2048, 2048), "float32", SIDES, _box),
+        ("uint8, 2048 x 2048", (2048, 2048), "uint8", SIDES, _box),
+        ("float32, 2048 x 2048, a disk", (2048, 2048), "float32", DIAMETERS, _disk),
+        ("float32, a line of 4,194,304", (1 << 22,), "float32", LENGTHS, _box),
     ]:
         host = picture(shape, dtype)
         x = cupy.asarray(host)
         for size in sizes:
-            ours = functools.partial(ferrostat.cupy.median_filter, x, size)
+            ours = functools.partial(ferrostat.cupy.median_filter, x, **window(size))
             cell: Cell = {"panel": panel, "x": size, "outputs": x.size, "peers": {}}
             if size in CUPY_SIZES:
-                peer = functools.partial(ndimage.median_filter, x, size)
+                peer = functools.partial(ndimage.median_filter, x, **window(size, cupy))
                 expected, cell["peers"]["CuPy"] = peer().get(), device_us(peer, 3)
             else:
-                expected = ferrostat.numpy.median_filter(host, size)
+                expected = ferrostat.numpy.median_filter(host, **window(size))
             if np.array_equal(ours().get(), expected):
                 yield cell | {"ours": device_us(ours), "floor": floor_us(x.nbytes, x.nbytes)}
             else:

@@ -3,7 +3,8 @@
 // time.
 //
 // A tally first says how many values of a range each window has. So only the outputs whose answer is in the
-// range count bits, and a range without an answer is not sorted, and may have any number of values.
+// range count bits, and a range without an answer is not sorted, and may have any number of values. A small
+// or scattered footprint has no tally.
 #include "filter/sets.cuh"
 #include "filter/tally.cuh"
 
@@ -69,7 +70,7 @@ struct Batches {
                          }
                          if (!marks) return;
                          u32 slot = atomicAdd(&found, __popc(marks));
-                         if (!gathers) return tally.add_run(point_at(place, p.values), count, marks);
+                         if (!gathers) return tally.add_strand(point_at(place, p.values), count, marks);
                          // With too many, a sample is still made of some, and a batch fails.
                          slot = lesser(slot, capacity() - __popc(marks));
                          each_marked(keys, marks, [&](int i, Key key) {
@@ -94,30 +95,32 @@ struct Batches {
       const u32 left = ahead[output], members = is_tallied ? tally.of(output) : DONE;
       const bool is_here = members > left;
       ahead[output] = is_here || left == DONE ? DONE : left - members;
+      if (p.footprint) sets.remaining[output] = is_here ? left : DONE;
       if (!is_here) return;
       if (range.use == SKIP)
         return E::store(w, output_index(w, sets.tile, point_at(output, p.outputs)), range.low);
-      sets.remaining[atomicAdd(&listed, 1)] = output << 16 | u16(left);
+      const u32 slot = atomicAdd(&listed, 1);
+      if (!p.footprint) sets.remaining[slot] = output << 16 | u16(left);
     });
     __syncthreads();
     return listed;
   }
 
   DEVICE Outcome take(const Range& range) {
-    // A footprint has no tally, so equal keys are counted off as bits, as many at a time as surely fit.
-    const bool is_box = !p.footprint, gathers = !is_box || range.use != SKIP;
+    // Without a tally, equal keys are counted off as bits, as many at a time as surely fit.
+    const bool has_tally = Tally::exists(p), gathers = !has_tally || range.use != SKIP;
     const u32 strands = volume(p.strands);
     const u32 at_once = gathers && range.use == SKIP ? capacity() / p.strand_values : strands;
     u32 total = 0;
     for (u32 first = 0; first < strands; first += at_once) {
-      if (is_box) tally.clear();
+      if (has_tally) tally.clear();
       const u32 found = read(range, gathers, first, lesser(first + at_once, strands));
       if (range.use == BATCH && found > capacity()) return {found, false};
       const u32 count = lesser(found, capacity());
       total += found;
       if (!found) continue;
       u32 listed = 0;
-      if (is_box && range.use != SAMPLE) {
+      if (has_tally && range.use != SAMPLE) {
         // The last batch has all the answers that are left.
         const bool is_tallied = !gathers || range.high < E::last(w);
         if (is_tallied) {
@@ -137,7 +140,7 @@ struct Batches {
       sets.base = range.low;
       if (range.use == SAMPLE) {
         splitters[threadIdx.x] = range.low + sets.keys[u16(sets.order[threadIdx.x * count / blockDim.x])];
-      } else if (is_box) {
+      } else if (!p.footprint) {
         sets.count_listed(count, listed);
       } else {
         sets.count_footprints(count);
@@ -163,7 +166,7 @@ struct Batches {
     if (open.total <= capacity()) return {open.low, open.high, BATCH};
     if (open.low == open.high) return {open.low, open.low, SKIP};
     if (next == blockDim.x) return open;
-    const bool skips = !p.footprint && nearest > capacity();
+    const bool skips = Tally::exists(p) && nearest > capacity();
     // The splitters that so many values span, less a margin for the sample's error.
     const float span = float(skips ? nearest : capacity()) * (blockDim.x - next) / open.total;
     const u32 end = lesser(next + u32(fmaxf(span - sqrtf(span), 1)), blockDim.x - 1);
@@ -215,7 +218,7 @@ DEVICE void filter_tiles(const TileFilterParams& p) {
   u32* const places = order + capacity();
   u32* const remaining = places + capacity();
   // Without a tally, all outputs count the bits of every range.
-  u32* const ahead = p.footprint ? remaining : remaining + outputs;
+  u32* const ahead = Tally::exists(p) ? remaining + outputs : remaining;
   uint4* const scratch = reinterpret_cast<uint4*>(ahead + outputs);
   for_each_tile(p, [&](const Tile& tile) {
     const Sets<Key, true> sets{p, p.windows, tile, keys, 0, order, remaining, places, scratch};

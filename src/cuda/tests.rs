@@ -15,7 +15,7 @@ use super::params::weighted::*;
 use super::plan::{self, Gpu, Launch, Schedule, Workspace};
 use crate::abi::arbitrary::{Accepted, request};
 use crate::error::Kind;
-use crate::problem::Problem;
+use crate::problem::{Border, DType, Filter, Problem, Reach, Shape};
 use bytemuck::pod_read_unaligned as read;
 use once_cell::sync::Lazy;
 use proptest::prelude::*;
@@ -403,7 +403,8 @@ fn filter_pieces(launch: &Launch) -> Vec<Piece> {
         .any(|module| name(launch).starts_with(module))
     {
         let p: TileFilterParams = read(&launch.parameters);
-        return vec![(p.footprint, 4 * (u64::from(p.last_bit) / 32 + 2))];
+        let end = p.footprint + 4 * (u64::from(p.last_bit) / 32 + 2);
+        return Vec::from_iter((p.footprint != 0).then(|| (p.bounds, end - p.bounds)));
     }
     Vec::new()
 }
@@ -509,6 +510,37 @@ fn a_forced_strategy_fits_or_is_refused() {
     });
     outcome.unwrap_or_else(|failure| panic!("{failure}"));
     assert!(served.borrow().values().all(|&calls| calls > 0), "{served:?}");
+}
+
+#[test]
+fn a_disk_gets_tiles_on_every_card_and_a_large_one_is_tallied() {
+    for (extent, radius) in [64, 500, 4000].into_iter().flat_map(|extent| [7, 50, 150].map(|r| (extent, r))) {
+        let reach = Reach { size: 2 * radius + 1, before: radius, border: Border::Reflect };
+        let shape = Shape::new(&[extent; 2]).unwrap();
+        let mut disk = Filter::new(DType::F32, &shape, &[extent, 1, 0, 0, 0, 0, 0, 0], &[reach; 2]);
+        let is_inside = |i: u64| {
+            [i / reach.size, i % reach.size].map(|at| at.abs_diff(radius).pow(2)).iter().sum::<u64>()
+                <= radius * radius
+        };
+        (disk.footprint, disk.indices) = (Some((0..disk.count).map(is_inside).collect()), 1);
+        disk.count = disk.footprint.iter().flatten().filter(|&&mark| mark).count() as u64;
+        disk.rank = disk.count / 2;
+        let problem = Problem::Filter(disk);
+        let workspace = needed(&problem, None, WORKSPACE);
+        for gpu in &CARDS {
+            let launches = plan::plan(&problem, gpu, None, workspace).unwrap();
+            check_plan(&launches, &problem, gpu, workspace);
+            let main = launches.iter().find(|launch| name(launch) != "filter_direct_upload").unwrap();
+            assert!(
+                ["filter_count_32", "filter_batches_32"].contains(&name(main)),
+                "{gpu:?}, {extent}, {radius}"
+            );
+            assert!(
+                extent < 4000 || radius < 150 || read::<TileFilterParams>(&main.parameters).layers == 1,
+                "{gpu:?}"
+            );
+        }
+    }
 }
 
 #[test]

@@ -22,6 +22,13 @@ BORDERS = {
     "mirror": "reflect",
     "wrap": "wrap",
 }
+# Footprints with few runs in a row, from each axis's distances to the middle.
+FIGURES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "disk": lambda away: (away**2).sum(0) < 1,
+    "ring": lambda away: np.abs((away**2).sum(0) - 0.6) < 0.4,
+    "cross": lambda away: (away > 0.3).sum(0) <= 1,
+    "bars": lambda away: np.floor(away[-1] * 3 + away[0]) % 2 == 0,
+}
 # The reference sorts at most so many values. Past that, it checks a sample of the outputs.
 MOST_SORTED = 1_500_000
 
@@ -62,15 +69,19 @@ class RankFilter(Case):
     # For every axis, or one for each.
     border: str | tuple[str, ...] = "reflect"
     origins: tuple[int, ...] | None = None
-    # The share of the box's elements that a random footprint has.
-    footprint: float | None = None
+    # One of FIGURES, or the share of the box's elements that a random footprint has.
+    footprint: str | float | None = None
     skip_nan: bool = False
     indices: bool = False
     output_layout: str = "dense"
 
     def build(self, job: Job) -> Check:
         source, ndim = add_input(job), len(self.shape)
-        members = job.members = np.array(job.rng.random(self.sizes) < (self.footprint or 1))
+        if isinstance(self.footprint, str):
+            places = np.meshgrid(*(np.linspace(-1, 1, size + 2)[1:-1] for size in self.sizes), indexing="ij")
+            members = job.members = FIGURES[self.footprint](np.abs(places))
+        else:
+            members = job.members = np.array(job.rng.random(self.sizes) < (self.footprint or 1))
         members.flat[job.rng.integers(members.size)] = True
         count = np.count_nonzero(members)
         rank = count // 2 if self.rank is None else round(self.rank * (count - 1))
@@ -168,7 +179,7 @@ def any_filter(rng: random.Random, most: int) -> Case:
         sizes,
         rank=rng.choice([None] * 6 + [0, 1, rng.random(), rng.random()]),
         border=rng.choice([*BORDERS, tuple(rng.choices(list(BORDERS), k=len(shape)))]),
-        footprint=rng.choice([None] * 8 + [0.2, 0.8]),
+        footprint=rng.choice([None] * 8 + [0.2, 0.8, rng.choice(list(FIGURES))]),
         skip_nan=variety.chance(rng, 0.5 if "nan" in options["data"] else 0.1),
         indices=variety.chance(rng, 0.15) and math.prod(shape) * math.prod(sizes) < 3_000_000,
         output_layout=rng.choice(["dense"] * 3 + ["offset"]),

@@ -78,6 +78,7 @@ FILTERS = [
     RankFilter((5, 9, 130), (3, 3, 3)),
     *(RankFilter((3, 50), (1, size)) for size in (3, 5, 7, 15, 31, 40)),
     RankFilter((9, 10), (100, 100), indices=True),
+    RankFilter((9, 40), (150, 150), footprint="ring"),
     RankFilter((3, 4, 3, 4), (3, 3, 3, 3), footprint=0.8, indices=True),
     *(RankFilter((9, 10), (side, side), rank=0.2) for side in (2, 3, 5)),
     RankFilter((3, 4, 3, 4), (2, 2, 2, 2)),

@@ -115,6 +115,22 @@ pub const THREADS_PER_QUAD: u32 = 64;
 pub const RUN_BYTES: u32 = 60;
 pub const LOCATED_AT_ONCE: u32 = 7;
 
+/// Coordinates along the first axis.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Span {
+    pub start: u32,
+    pub end: u32,
+}
+
+/// Of a row of a tile's values: those that a layer of runs may give to some window, and those that it gives to all.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct LayerBounds {
+    pub some: Span,
+    pub all: Span,
+}
+
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct TileFilterParams {
@@ -131,6 +147,10 @@ pub struct TileFilterParams {
     /// 0, or bits, of which bit `last_bit - d` says whether a window has the value `d` places after its corner.
     /// The first 32 are clear, and so are 64 more at the end.
     pub footprint: u64,
+    /// If a footprint is tallied, it has layers. Each has a `Span` for each of its rows, and `LayerBounds`.
+    pub layers: u64,
+    pub runs: u64,
+    pub bounds: u64,
     pub last_bit: u32,
     /// From one quad's sets to the next quad's.
     pub set_pitch: u32,

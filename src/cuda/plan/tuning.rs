@@ -37,6 +37,10 @@ pub struct CountCosts {
     /// With batches: to read a value once more, and to tally a value or an output.
     pub reread: f64,
     pub tally: f64,
+    /// For each value near a footprint's edge and each run that may have it.
+    pub run: f64,
+    /// The batches in which a warp's outputs of a tallied footprint find their answers.
+    pub footprint_batches: f64,
     /// How much longer all that takes with batches, of which an SM runs fewer warps.
     pub batches: f64,
 }
@@ -51,6 +55,12 @@ pub struct BatchNormTuning {
     pub whole_max_plane_waves: u64,
     /// Up to this length, and in 16 bits at any, a few rows of planes are quicker in whole packets than in strands.
     pub whole_max_plane_bytes: u64,
+    /// Up to this size, so are more rows of planes, in channels of up to twice the next count.
+    pub whole_light_planes_bytes: u64,
+    /// In 16 bits that holds for channels of so many packets up to a larger size, and for long planes at any.
+    pub whole_narrow_packets: u64,
+    pub whole_narrow_planes_bytes: u64,
+    pub whole_narrow_long_plane: u64,
     /// With up to so many packets for each thread and all blocks running at once, the strided kernel beats the
     /// resident one: without a cluster always, and with one up to so many elements.
     pub strided_quick_packets: u64,
@@ -238,6 +248,10 @@ pub static TUNING: Tuning = Tuning {
         whole_max_bytes: 2560 << 10,
         whole_max_plane_waves: 2,
         whole_max_plane_bytes: 1024,
+        whole_light_planes_bytes: 6 << 20,
+        whole_narrow_packets: 4096,
+        whole_narrow_planes_bytes: 14 << 20,
+        whole_narrow_long_plane: 256,
         strided_quick_packets: 3,
         strided_quick_elements: 200_000,
         strided_short_positions: 192,
@@ -291,6 +305,8 @@ pub static TUNING: Tuning = Tuning {
             answer: 200.0,
             reread: 30.0,
             tally: 60.0,
+            run: 12.0,
+            footprint_batches: 2.5,
             batches: 2.1,
             box_bit: 0.22,
             footprint_bit: 0.6,

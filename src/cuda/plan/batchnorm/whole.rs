@@ -1,5 +1,6 @@
 //! One plain launch, in which a block or a cluster takes whole channels. It needs no workspace.
 
+use super::teams::is_fused;
 use super::tiling::{is_aligned, is_countable};
 use super::{Planner, has_short_slices, is_small, needs_sums, plan_with};
 use crate::cuda::kernels;
@@ -38,9 +39,24 @@ fn is_preferred(problem: &BatchNorm, cx: &Context) -> bool {
             (layout.columns.batches <= most_batches || is_small(problem)) && layout.waves <= most_waves;
         // Short planes and narrow types gain most from whole packets.
         let needs_packets = size == 2 || problem.inner() * size <= tuning.whole_max_plane_bytes;
-        is_brief || (has_planes && needs_packets && has_short_slices(problem, tuning))
+        let suits_planes =
+            (needs_packets && has_short_slices(problem, tuning)) || beats_resident(problem, &layout, cx);
+        is_brief || (has_planes && suits_planes)
     };
     Layout::new(problem, cx.gpu).is_some_and(is_quick)
+}
+
+/// Whether planes are quicker in many short blocks than in the resident kernel's few rounds.
+fn beats_resident(problem: &BatchNorm, layout: &Layout, cx: &Context) -> bool {
+    let (tuning, size) = (&cx.tuning.batchnorm, problem.dtype.size());
+    let (bytes, packets) = (problem.elements() * size, u64::from(layout.columns.packets));
+    let is_light = bytes <= tuning.whole_light_planes_bytes && packets <= 2 * tuning.whole_narrow_packets;
+    let has_long_planes = problem.inner() >= tuning.whole_narrow_long_plane;
+    let is_narrow = size == 2
+        && packets <= tuning.whole_narrow_packets
+        && (has_long_planes || bytes <= tuning.whole_narrow_planes_bytes);
+    let fills_card = 2 * layout.blocks >= cx.gpu.sms.into() && problem.max_sms == 0;
+    (is_light || is_narrow) && size < 8 && fills_card && !is_fused(problem)
 }
 
 /// How the threads reach their elements.

@@ -1,6 +1,6 @@
 //! A thread for each output.
 
-use super::{key_width, upload_bits, windows};
+use super::{key_width, upload, windows, words_of_bits};
 use crate::cuda::kernels;
 use crate::cuda::params::filter::*;
 use crate::cuda::plan::Launch;
@@ -61,7 +61,10 @@ fn launch(filter: &Filter, variant: &str, p: &DirectFilterParams) -> Launch {
 
 fn upload_footprint(filter: &Filter, plan: &mut Plan) -> u64 {
     let Some(marks) = &filter.footprint else { return 0 };
-    upload_bits(plan, marks.len() as u64, || (0..).zip(marks).filter_map(|(bit, &mark)| mark.then_some(bit)))
+    let address = plan.arena.take(4 * marks.len().div_ceil(32) as u64);
+    let ones = (0..).zip(marks).filter_map(|(bit, &mark)| mark.then_some(bit));
+    plan.add(|| upload(address, &words_of_bits(marks.len() as u64, ones)));
+    address
 }
 
 fn locate_with(filter: &Filter, footprint: u64, plan: &mut Plan) {

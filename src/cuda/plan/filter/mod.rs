@@ -3,6 +3,7 @@
 mod count;
 mod direct;
 mod networks;
+mod runs;
 mod small;
 mod tile;
 mod wavelet;
@@ -111,19 +112,19 @@ fn windows(filter: &Filter) -> Windows {
     }
 }
 
-/// Puts `length` bits into the workspace, of which `set` gives the ones. Returns their address.
-fn upload_bits<Ones: Iterator<Item = u64>>(plan: &mut Plan, length: u64, set: impl FnOnce() -> Ones) -> u64 {
-    let address = plan.arena.take(4 * length.div_ceil(32));
-    plan.add(|| {
-        let mut words = vec![0u32; length.div_ceil(32) as usize];
-        set().for_each(|bit| words[bit as usize / 32] |= 1 << (bit % 32));
-        let upload = |(i, piece): (usize, &[u32])| {
-            let to = address + 4 * u64::from(UPLOAD_WORDS) * i as u64;
-            let mut p = UploadParams { to, count: piece.len() as u64, ..Zeroable::zeroed() };
-            p.words[..piece.len()].copy_from_slice(piece);
-            Launch::new(kernels::FILTER_DIRECT.variant(&["upload"]), 1, DIRECT_THREADS, &p)
-        };
-        words.chunks(UPLOAD_WORDS as usize).enumerate().map(upload).collect::<Vec<_>>()
-    });
-    address
+fn words_of_bits(length: u64, ones: impl Iterator<Item = u64>) -> Vec<u32> {
+    let mut words = vec![0; length.div_ceil(32) as usize];
+    ones.for_each(|bit| words[bit as usize / 32] |= 1 << (bit % 32));
+    words
+}
+
+/// Launches that put these words into the workspace.
+fn upload(address: u64, words: &[u32]) -> Vec<Launch> {
+    let launch = |(i, piece): (usize, &[u32])| {
+        let to = address + 4 * u64::from(UPLOAD_WORDS) * i as u64;
+        let mut p = UploadParams { to, count: piece.len() as u64, ..Zeroable::zeroed() };
+        p.words[..piece.len()].copy_from_slice(piece);
+        Launch::new(kernels::FILTER_DIRECT.variant(&["upload"]), 1, DIRECT_THREADS, &p)
+    };
+    words.chunks(UPLOAD_WORDS as usize).enumerate().map(launch).collect()
 }

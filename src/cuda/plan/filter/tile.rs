@@ -1,6 +1,7 @@
 //! The tiles of the kernels that sort what their windows cover.
 
-use super::{key_bytes, key_width, three_axes, tile_count, tiles_along, upload_bits, windows};
+use super::runs::Runs;
+use super::{key_bytes, key_width, three_axes, tile_count, tiles_along, upload, windows, words_of_bits};
 use crate::cuda::kernels;
 use crate::cuda::params::filter::*;
 use crate::cuda::plan::Launch;
@@ -23,8 +24,10 @@ pub enum Job {
 }
 
 #[derive(Clone, Copy)]
-pub struct Tile {
+pub struct Tile<'a> {
     pub job: Job,
+    /// With batches, if a footprint is tallied.
+    pub runs: Option<&'a Runs>,
     pub threads: u32,
     pub outputs: [u64; 3],
     pub values: [u64; 3],
@@ -54,20 +57,21 @@ pub fn parameters(filter: &Filter, outputs: [u64; 3]) -> TileFilterParams {
     }
 }
 
-impl Tile {
+impl<'a> Tile<'a> {
     /// The largest that fits and is small enough, among those whose outputs are in proportion to the windows' overlap.
     /// `widest` limits its outputs along the first axis.
     pub fn largest(
         filter: &Filter,
         cx: &Context,
         (job, threads, widest): (Job, u32, u64),
+        runs: Option<&'a Runs>,
         is_small: impl Fn(&Self) -> bool,
     ) -> Option<Self> {
         let axes = three_axes(filter);
         let overlaps = axes.map(|axis| axis.reach.size - 1);
         let longest = overlaps.into_iter().fold(1, u64::max);
         let most = [axes[0].extent.min(widest), axes[1].extent, axes[2].extent];
-        let with = |outputs: [u64; 3]| Self { job, threads, outputs, values: values(filter, outputs) };
+        let with = |outputs: [u64; 3]| Self { job, runs, threads, outputs, values: values(filter, outputs) };
         let fits = |tile: &Self| tile.fits(filter, cx) && is_small(tile);
         let scaled = |scale: u64| with([0, 1, 2].map(|i| (scale * overlaps[i] / longest).clamp(1, most[i])));
         let scale = (0..15)
@@ -86,20 +90,27 @@ impl Tile {
         volume(self.values) <= self.capacity()
     }
 
+    /// Whether batches know how many of a range's values each window has.
+    pub fn has_tally(&self, filter: &Filter) -> bool {
+        filter.footprint.is_none() || self.runs.is_some()
+    }
+
     fn fits(&self, filter: &Filter, cx: &Context) -> bool {
         let [x, y, z] = self.outputs;
         let is_box = filter.footprint.is_none();
-        // A footprint takes a bit of the workspace for each value, and may be there twice.
+        // A footprint takes a bit of the workspace for each value, and its table of runs. It may be there twice.
         let most_values = if is_box { 1 << 30 } else { MAX_WINDOW - (1 << 16) };
         let suits_the_job = match self.job {
             Job::Whole => self.is_one_batch(),
             // A tally lies in place of the order.
-            Job::Batches => !is_box || volume([x | 1, y, z]) <= self.capacity(),
+            Job::Batches => !self.has_tally(filter) || volume([x | 1, y, z]) <= self.capacity(),
             // A thread has a bit for each output.
             Job::Locate => volume(self.outputs) <= 32 * u64::from(self.threads),
         };
+        let table_bits =
+            || self.runs.map_or(0, |runs| 32 * runs.words(filter, self.outputs).iter().sum::<u64>());
         suits_the_job
-            && volume(self.values) <= most_values
+            && volume(self.values).saturating_add(table_bits()) <= most_values
             && self.shared_bytes(filter) + STATIC_BYTES <= cx.gpu.shared_bytes.into()
     }
 
@@ -120,7 +131,7 @@ impl Tile {
                 let splitters = threads * key_bytes(filter);
                 keys + splitters
                     + 2 * words
-                    + (ranks << u32::from(is_box))
+                    + (ranks << u32::from(self.has_tally(filter)))
                     + scratch(self.threads / THREADS_PER_QUAD)
             }
             Job::Locate => keys + 2 * words + scratch(0),
@@ -139,19 +150,42 @@ impl Tile {
         // Starting a strand costs about as much as a run does, and all threads should end together.
         let time =
             |&runs: &u64| (lines * extent.div_ceil(runs * run)).div_ceil(self.threads.into()) * (runs + 1);
-        // Equal keys of a footprint are read only as many at a time as fit.
-        let most_runs = if filter.footprint.is_some() { 1 } else { 16 };
+        // Without a tally, equal keys are read only as many at a time as fit.
+        let most_runs = if self.has_tally(filter) { 16 } else { 1 };
         (axis, run * (1..=most_runs).min_by_key(time).unwrap_or(1))
     }
 
-    pub fn launch(&self, filter: &Filter, plan: &mut Plan) {
-        let pitches = dense_pitches(self.values);
-        let last_tap: u64 =
-            filter.axes.iter().zip(&pitches).map(|(axis, &pitch)| (axis.reach.size - 1) * pitch as u64).sum();
-        let last_bit = last_tap + 32;
-        let bits = || filter.taps(&pitches).map(|tap| last_bit - tap as u64);
-        let footprint = if filter.footprint.is_some() { upload_bits(plan, last_bit + 65, bits) } else { 0 };
+    /// The bit of the footprint's that stands for a window's corner.
+    fn last_bit(&self, filter: &Filter) -> u64 {
+        let axes = filter.axes.iter().zip(dense_pitches(self.values));
+        axes.map(|(axis, pitch)| (axis.reach.size - 1) * pitch as u64).sum::<u64>() + 32
+    }
+
+    /// What a footprint takes of the workspace, in this order: its bounds, its runs and its bits.
+    fn words(&self, filter: &Filter) -> [u64; 3] {
+        let [bounds, runs] = self.runs.map_or([0; 2], |runs| runs.words(filter, self.outputs));
+        [bounds, runs, if filter.footprint.is_some() { (self.last_bit(filter) + 65).div_ceil(32) } else { 0 }]
+    }
+
+    pub fn workspace_bytes(&self, filter: &Filter) -> u64 {
+        4 * self.words(filter).iter().sum::<u64>()
+    }
+
+    pub fn launch(&self, filter: &Filter, workspace: u64, plan: &mut Plan) {
+        let (last_bit, [bound_words, run_words, bit_words]) = (self.last_bit(filter), self.words(filter));
+        if filter.footprint.is_some() {
+            plan.add(|| {
+                let pitches = dense_pitches(self.values);
+                let mut words = self.runs.map_or(Vec::new(), |runs| runs.table(filter, self.outputs));
+                words.extend(words_of_bits(
+                    32 * bit_words,
+                    filter.taps(&pitches).map(|tap| last_bit - tap as u64),
+                ));
+                upload(workspace, &words)
+            });
+        }
         plan.add(|| {
+            let runs = workspace + 4 * bound_words;
             let (axis, length) = self.strand(filter);
             let mut strands = self.values;
             strands[axis] = strands[axis].div_ceil(length);
@@ -160,7 +194,10 @@ impl Tile {
                 strand_axis: axis as u32,
                 strand_values: length as u32,
                 indices: filter.indices as u64,
-                footprint,
+                footprint: if bit_words > 0 { runs + 4 * run_words } else { 0 },
+                layers: self.runs.map_or(0, Runs::layers),
+                runs,
+                bounds: workspace,
                 last_bit: last_bit as u32,
                 set_pitch: self.set_pitch() as u32,
                 ..parameters(filter, self.outputs)
