@@ -1,6 +1,7 @@
 """Time on the GPU, and the floor that every time is held against. It needs CuPy alone."""
 
 import functools
+import time
 from collections.abc import Callable
 
 import cupy
@@ -76,9 +77,25 @@ def device_us(
 @functools.cache
 def floor_us(read: int, written: int, samples: int = 25) -> float:
     """The time of one kernel that only reads and writes this many bytes."""
-    source = _RANDOM.random(read // 4 + 4, cupy.float32)
-    target = cupy.empty(written + 16, cupy.uint8)
-    return device_us(lambda: _stream(source, read, target, written), samples)
+    arguments = (
+        _RANDOM.random(read // 4 + 4, cupy.float32),
+        read,
+        cupy.empty(written + 16, cupy.uint8),
+        written,
+    )
+    floor = device_us(functools.partial(_stream, *arguments), samples)
+    del arguments
+    # PyTorch cannot take what CuPy's pool keeps.
+    if (pool := cupy.get_default_memory_pool()).free_bytes() > 2 << 30:
+        pool.free_all_blocks()
+        await_freed_memory()
+    return floor
+
+
+def await_freed_memory() -> None:
+    """For some tens of milliseconds after gigabytes are freed, the GPU's memory is slower."""
+    cupy.cuda.runtime.deviceSynchronize()
+    time.sleep(0.05)
 
 
 class BusyStream:

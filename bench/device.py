@@ -1,12 +1,11 @@
 """Checks and measures a workload on the GPU, on PyTorch's tensors."""
 
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from bench.clock import device_us, floor_us
+from bench.clock import await_freed_memory, device_us, floor_us
 from bench.timing import host_us
 from bench.trial import Trial
 
@@ -40,9 +39,7 @@ def poison_free_memory() -> None:
         torch.full((size,), 0x7F, dtype=torch.uint8, device="cuda") for size in (1 << 30, *[1 << 19] * 32)
     ]
     del blocks
-    # For some tens of milliseconds after gigabytes are freed, the GPU's memory is slower.
-    torch.cuda.synchronize()
-    time.sleep(0.05)
+    await_freed_memory()
 
 
 def measure(trial: Trial, clock: Callable[[Callable[[], object]], float] = device_us) -> dict[str, Any]:
