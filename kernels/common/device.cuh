@@ -121,8 +121,8 @@ DEVICE void meet_blocks(u64 counter, u32 due) {
   __syncthreads();
 }
 
-// Every kernel that may be launched early, or precede one that is, starts with this. It waits until the
-// previous launch has finished, and lets the next one get ready.
+// Every kernel that may be launched early, or precede one that is, calls this before it writes. It waits
+// until the previous launch has finished, and lets the next one get ready.
 DEVICE void follow_previous_launch() {
   if (!built_for(90)) return;
   ptx::await_previous_launch();

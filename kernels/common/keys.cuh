@@ -246,3 +246,13 @@ struct Keys {
   KERNEL_FOR_WIDTH(name, 16, u16, __VA_ARGS__) \
   KERNEL_FOR_WIDTH(name, 32, u32, __VA_ARGS__) \
   KERNEL_FOR_WIDTH(name, 64, u64, __VA_ARGS__)
+
+// The same, but the body calls follow_previous_launch(), and may prepare before that.
+#define EARLY_KERNEL_FOR_WIDTH(name, width, Bits, Params, body, ...) \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name##_##width(PARAMS Params p) { body<Bits>(p); }
+
+#define EARLY_KERNEL_FOR_EACH_WIDTH(name, ...)       \
+  EARLY_KERNEL_FOR_WIDTH(name, 8, u8, __VA_ARGS__)   \
+  EARLY_KERNEL_FOR_WIDTH(name, 16, u16, __VA_ARGS__) \
+  EARLY_KERNEL_FOR_WIDTH(name, 32, u32, __VA_ARGS__) \
+  EARLY_KERNEL_FOR_WIDTH(name, 64, u64, __VA_ARGS__)

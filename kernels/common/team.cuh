@@ -115,13 +115,3 @@ DEVICE void clear(u64 address, u32 packets, u32 part, u32 parts) {
   for (u32 i = part * blockDim.x + threadIdx.x; i < packets; i += parts * blockDim.x)
     global<uint4>(address)[i] = uint4{};
 }
-
-// As KERNEL_FOR_EACH_WIDTH, but the body calls follow_previous_launch(), and may prefetch before that.
-#define TEAM_KERNEL_FOR_WIDTH(name, width, Bits, Params, body, ...) \
-  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name##_##width(PARAMS Params p) { body<Bits>(p); }
-
-#define TEAM_KERNEL_FOR_EACH_WIDTH(name, ...)       \
-  TEAM_KERNEL_FOR_WIDTH(name, 8, u8, __VA_ARGS__)   \
-  TEAM_KERNEL_FOR_WIDTH(name, 16, u16, __VA_ARGS__) \
-  TEAM_KERNEL_FOR_WIDTH(name, 32, u32, __VA_ARGS__) \
-  TEAM_KERNEL_FOR_WIDTH(name, 64, u64, __VA_ARGS__)

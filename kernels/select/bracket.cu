@@ -7,4 +7,4 @@ DEVICE void select_rows(const BracketParams& p) {
   bracket_rows<Bits, 1>(p);
 }
 
-TEAM_KERNEL_FOR_EACH_WIDTH(select_bracket, BracketParams, select_rows, 512)
+EARLY_KERNEL_FOR_EACH_WIDTH(select_bracket, BracketParams, select_rows, 512)

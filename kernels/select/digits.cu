@@ -491,4 +491,4 @@ DEVICE void by_digits(const DigitParams& p) {
   Digits<Bits>::run(p);
 }
 
-TEAM_KERNEL_FOR_EACH_WIDTH(select_digits, DigitParams, by_digits, DIGIT_THREADS, 1)
+EARLY_KERNEL_FOR_EACH_WIDTH(select_digits, DigitParams, by_digits, DIGIT_THREADS, 1)

@@ -94,5 +94,5 @@ DEVICE void with_short_runs(const SpreadParams& p) {
   select_rows<Bits, SHORT_RUN_PACKETS<Bits>>(p);
 }
 
-TEAM_KERNEL_FOR_EACH_WIDTH(select_spread_long, SpreadParams, with_long_runs, 1024, 1)
-TEAM_KERNEL_FOR_EACH_WIDTH(select_spread_short, SpreadParams, with_short_runs, 1024, 1)
+EARLY_KERNEL_FOR_EACH_WIDTH(select_spread_long, SpreadParams, with_long_runs, 1024, 1)
+EARLY_KERNEL_FOR_EACH_WIDTH(select_spread_short, SpreadParams, with_short_runs, 1024, 1)

@@ -72,6 +72,43 @@ DEVICE void return_to_chunks(uint4 (&packets)[N], const uint4& after, u32 skew, 
   if (skew > 12) blend(&uint4::w);
 }
 
+// Lane l has the best key of a tile's packet 32 * i + l in best[i]. This calls store(first packet, key) for
+// each chunk, in one lane.
+template <int N, class Key, class Store>
+DEVICE void store_chunks(Key (&best)[N], u32 log_packets, Store store) {
+  const u32 packets = 1 << log_packets, lanes = lesser(packets, 32u), sharers = lesser<u32>(packets, N);
+  // Two lanes of a chunk split their loads between them, so each step needs half as many shuffles as the
+  // last.
+#pragma unroll
+  for (int distance = 1; distance < N; distance *= 2) {
+    if (distance >= packets) continue;
+    const bool takes_odd = lane_id() & distance;
+#pragma unroll
+    for (int i = 0; i < N / 2 / distance; i++) {
+      const Key even = best[2 * i], odd = best[2 * i + 1];
+      best[i] = lesser(takes_odd ? odd : even, __shfl_xor_sync(ALL_LANES, takes_odd ? even : odd, distance));
+    }
+  }
+  // Now best[i] is of load sharers * i + l % sharers. A longer chunk has more lanes, and then more loads.
+  const auto join = [&](u32 distance) {
+    best[0] = lesser(best[0], __shfl_xor_sync(ALL_LANES, best[0], distance));
+  };
+#pragma unroll
+  for (int distance = N; distance < 32; distance *= 2) {
+    if (distance < packets) join(distance);
+  }
+#pragma unroll
+  for (int distance = 1; distance < N; distance *= 2) {
+    if (32 * distance < packets) join(distance);
+  }
+  const u32 member = lane_id() & lanes - 1, first = 32 * member + lane_id() - member;
+  if (member >= sharers || first & packets - 1) return;
+#pragma unroll
+  for (int i = 0; i < N; i++) {
+    if (i * sharers < N) store(first + 32 * sharers * i, best[i]);
+  }
+}
+
 // A warp takes a tile of 32 * N packets, and calls store(chunk, key) for its chunks of at most as many.
 // `cached` says whether L2 should keep them for the second read.
 template <int N, class Bits, class Store>
@@ -106,30 +143,8 @@ DEVICE void best_of_chunks(const Row<Bits>& row, const Order& order, u32 log_chu
       best[N - 1] = K::least(keys[1]);
     }
   }
-  if (packets >= 32) {
-    // Lane i ends up with the best of load i, and then of the loads that share its chunk.
-    typename K::Key mine = 0;
-#pragma unroll
-    for (int i = 0; i < N; i++) {
-      const auto of_load = warp_min(best[i]);
-      if (lane_id() == i) mine = of_load;
-    }
-#pragma unroll
-    for (int distance = 1; distance < N; distance *= 2) {
-      if (packets > 32 * distance) mine = lesser(mine, __shfl_xor_sync(ALL_LANES, mine, distance));
-    }
-    const u64 start = tile * (32 * N) + lane_id() * 32;
-    if (lane_id() < N && (lane_id() * 32 & packets - 1) == 0 && start * K::LANES < row.n)
-      store(start >> log_packets, mine);
-    return;
-  }
-  for (u32 distance = 1; distance < packets; distance *= 2) {
-#pragma unroll
-    for (int i = 0; i < N; i++) best[i] = lesser(best[i], __shfl_xor_sync(ALL_LANES, best[i], distance));
-  }
-  if (lane_id() & packets - 1) return;
-#pragma unroll
-  for (int i = 0; i < N; i++) {
-    if ((first + i * 32) * K::LANES < row.n) store(first + i * 32 >> log_packets, best[i]);
-  }
+  store_chunks(best, log_packets, [&](u32 packet, typename K::Key key) {
+    const u64 start = tile * (32 * N) + packet;
+    if (start * K::LANES < row.n) store(start >> log_packets, key);
+  });
 }

@@ -12,8 +12,10 @@ DEVICE void descend(const ChooseParams& p, const Chooser& chooser, u64 number) {
   u32* const lists = reinterpret_cast<u32*>(chooser.chosen) + p.most_chosen;
   u32 depth = p.depth, k = 0, listed = 0, log_chunk = p.levels[0].log_chunk;
   const auto chosen_chunks = [&] { return InChunks{lists + depth % 2 * wanted, log_chunk}; };
+  const auto top = level_of(p.levels, depth, row, number);
+  // The steps above wait for the parameters and for their own code, which overlaps the previous launch.
+  follow_previous_launch();
   if (row.n) {
-    const auto top = level_of(p.levels, depth, row, number);
     if (p.levels[0].address) {
       chooser.stage.fetch_aligned(top.address, threadIdx.x, top.n, InOrder{});
     } else {
@@ -64,5 +66,5 @@ DEVICE void with_short_runs(const ChooseParams& p) {
   block_for_each_row<Bits, ShortChooser<Bits>>(p);
 }
 
-KERNEL_FOR_EACH_WIDTH(topk_descend_long, ChooseParams, with_long_runs, 1024)
-KERNEL_FOR_EACH_WIDTH(topk_descend_short, ChooseParams, with_short_runs, 1024)
+EARLY_KERNEL_FOR_EACH_WIDTH(topk_descend_long, ChooseParams, with_long_runs, 1024)
+EARLY_KERNEL_FOR_EACH_WIDTH(topk_descend_short, ChooseParams, with_short_runs, 1024)

@@ -38,5 +38,5 @@ DEVICE void with_short_runs(const TogetherParams& p) {
   choose_rows<Bits, SHORT_RUN_PACKETS<Bits>>(p);
 }
 
-TEAM_KERNEL_FOR_EACH_WIDTH(topk_spread_long, TogetherParams, with_long_runs, 1024, 1)
-TEAM_KERNEL_FOR_EACH_WIDTH(topk_spread_short, TogetherParams, with_short_runs, 1024, 1)
+EARLY_KERNEL_FOR_EACH_WIDTH(topk_spread_long, TogetherParams, with_long_runs, 1024, 1)
+EARLY_KERNEL_FOR_EACH_WIDTH(topk_spread_short, TogetherParams, with_short_runs, 1024, 1)

@@ -98,6 +98,28 @@ def test_winners_at_the_edges_of_unaligned_chunks(gpu_backend, dtype, n, k):
     TopK(values.shape, k, dtype=dtype, values=values).run(gpu_backend)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "chunk"),
+    [
+        ("i8", 16),
+        ("i8", 32),
+        ("bf16", 32),
+        ("bf16", 64),
+        ("f32", 64),
+        ("f32", 128),
+        ("f64", 128),
+        ("f64", 256),
+    ],
+)
+def test_chunks_of_1_to_128_packets(gpu_backend, dtype, chunk):
+    """A chunk is about the root of n / k long, and each length has other lanes that share it and store its key."""
+    rng, k = np.random.default_rng(chunk), max(24, 20_000 // chunk**2)
+    values = np.zeros((2, k * chunk**2 - 5), np.float32)
+    for row in values:
+        row[rng.choice(len(row), k, replace=False)] = rng.permutation(k) + 1
+    TopK(values.shape, k, dtype=dtype, values=values).run(gpu_backend)
+
+
 @pytest.mark.parametrize("dtype", ["bf16", "f32", "f64"])
 def test_many_long_columns(gpu_backend, dtype):
     """With so many chunks, a thread writes the keys of several at once."""

@@ -64,7 +64,7 @@ impl Gpu {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Schedule {
     Plain,
-    /// May start before the previous launch ends. The kernel waits for it before it touches memory.
+    /// May start before the previous launch ends. The kernel waits for it before it writes, or reads its results.
     Early,
     /// So many neighbouring blocks run at once, and may read each other's shared memory.
     Cluster(u32),
