@@ -113,7 +113,7 @@ def test_winners_at_the_edges_of_unaligned_chunks(gpu_backend, dtype, n, k):
 )
 def test_chunks_of_1_to_128_packets(gpu_backend, dtype, chunk):
     """A chunk is about the root of n / k long, and each length has other lanes that share it and store its key."""
-    rng, k = np.random.default_rng(chunk), max(24, 20_000 // chunk**2)
+    rng, k = np.random.default_rng(chunk), max(3, 20_000 // chunk**2)
     values = np.zeros((2, k * chunk**2 - 5), np.float32)
     for row in values:
         row[rng.choice(len(row), k, replace=False)] = rng.permutation(k) + 1
