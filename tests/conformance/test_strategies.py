@@ -1,6 +1,7 @@
 """Each strategy, forced by name on whatever it can serve, and so also where the plans would prefer another."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 from ferrostat import _abi
 
@@ -78,12 +79,15 @@ def test_each_strategy(gpu_backend):
     listed = isolated.run(print_names, gpu_backend, FERROSTAT_STRATEGY="unknown")
     tables = [line.split() for line in listed.splitlines()]
     assert all(tables)
-    unserved = {}
-    for name in sorted(set(listed.split())):
+
+    def left_by(name):
         numbers = " ".join(str(number) for number, table in enumerate(tables) if name in table)
         # With a first bracket that misses, every card runs both attempts.
         settings = {"FERROSTAT_STRATEGY": name, "FERROSTAT_FORCE_FALLBACK": "1", "OPERATIONS": numbers}
-        if operations := isolated.run(serve, gpu_backend, **settings):
-            unserved[name] = operations.split()
+        return name, isolated.run(serve, gpu_backend, **settings).split()
+
+    # Where the driver must compile PTX, each process takes tens of seconds.
+    with ThreadPoolExecutor(min(os.cpu_count(), 8)) as pool:
+        unserved = {name: left for name, left in pool.map(left_by, sorted(set(listed.split()))) if left}
     # Other cards, and the portable plan, lack what some strategies need.
     assert unserved == {} or "H100" not in emulated.CHOSEN
