@@ -1,8 +1,9 @@
 """Selection by segment: results, gradients, transforms, compilation and graphs."""
 
-import gc
 import itertools
 import runpy
+import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -232,23 +233,31 @@ def test_compiled(device: str, name: str, kind: str) -> None:
         torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize("kind", ["offsets", "index"])
-def test_a_graph_replays_on_other_segments(name: str, kind: str) -> None:
+def replay_on_other_segments(name: str, kind: str) -> None:
     x, where = torch.randn(25, 3, device="cuda", requires_grad=True), segments(kind, "cuda")
 
     def step() -> tuple[Tensor, ...]:
         y = CALLS[name](x, **where)
         return y.detach(), *torch.autograd.grad(y.square().sum(), x)
 
-    # Collecting another test's graph or module meanwhile would spoil the capture.
-    gc.collect()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         replayed = step()
     where[kind].copy_(where[kind] // 2)
     graph.replay()
-    torch.testing.assert_close(replayed, step(), rtol=0, atol=0)
+    torch.testing.assert_close(replayed, step(), rtol=0, atol=0, msg=lambda text: f"{name}, {kind}: {text}")
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_on_other_segments() -> None:
+    """In a new process, the first calls are the captured ones, and no other test's threads or objects can end a
+    capture."""
+    program = """
+from test_torch_segments import CALLS, replay_on_other_segments
+for name in CALLS:
+    for kind in ("offsets", "index"):
+        replay_on_other_segments(name, kind)
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parent, check=True, timeout=300)
 
 
 @pytest.mark.gpu
