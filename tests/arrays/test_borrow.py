@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import threading
 import time
 import weakref
 
@@ -112,6 +113,59 @@ def test_temporaries_neither_pile_up_nor_stay(cupy, fs, torch):
             return
         time.sleep(0.01)
     pytest.fail("they were never given back")
+
+
+def unpooled(cupy):
+    """An array whose owner calls cudaFree, which a capture in any thread forbids, and an event for that call."""
+    runtime, freed = cupy.cuda.runtime, threading.Event()
+
+    def free(address, _device):
+        try:
+            runtime.free(address)
+        finally:
+            freed.set()
+
+    allocator = cupy.cuda.PythonFunctionAllocator(lambda size, _device: runtime.malloc(size), free)
+    with cupy.cuda.using_allocator(allocator.malloc):
+        return OnlyDLPack(cupy.asarray(np.arange(5.0))), freed
+
+
+def test_giving_back_spares_a_capture(cupy, fs, torch):
+    (foreign, freed), own, second = unpooled(cupy), cupy.asarray(np.ones(5)), cupy.empty(())
+    fs.median(own).get()
+    keep_busy(cupy, torch)
+    first = fs.median(foreign)
+    del foreign
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+        try:
+            assert freed.wait(60)
+            fs.median(own, out=second)
+        finally:
+            graph = stream.end_capture()
+    graph.launch()
+    assert first.get() == 2 and second.get() == 1
+
+
+def test_dropping_what_a_graph_kept_spares_the_next_capture(cupy, fs):
+    (foreign, freed), own = unpooled(cupy), cupy.asarray(np.ones(5))
+    stream, out = cupy.cuda.get_current_stream(), cupy.empty(())
+    stream.begin_capture()
+    try:
+        fs.median(foreign, out=out)
+    finally:
+        graph = stream.end_capture()
+    del foreign, graph
+    stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+    try:
+        for _ in range(3000):
+            fs.median(own, out=out)
+            if freed.wait(0.01):
+                break
+    finally:
+        graph = stream.end_capture()
+    graph.launch()
+    assert freed.is_set() and out.get() == 1
 
 
 def test_foreign_and_host_arguments_are_captured(cupy, fs, torch, jnp):

@@ -40,10 +40,11 @@ def beside_capture() -> Iterator[None]:
 
 
 def _release(event: Any, held: list[Any]) -> None:
-    # A GPU that has failed reads nothing more, and its next call reports that.
-    with contextlib.suppress(RuntimeError), capture.relaxed():
-        event.synchronize()
-    held.clear()
+    with capture.relaxed():
+        # A GPU that has failed reads nothing more, and its next call reports that.
+        with contextlib.suppress(RuntimeError):
+            event.synchronize()
+        held.clear()
 
 
 def _give_back() -> None:

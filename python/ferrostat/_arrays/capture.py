@@ -69,7 +69,8 @@ def release_unused() -> None:
     with _lock:
         gone = [key for key, (semaphore, _) in list(_graphs.items()) if _libc.sem_trywait(semaphore) == 0]
         for key in gone:
-            _libc.free(_graphs.pop(key)[0])
+            with relaxed():
+                _libc.free(_graphs.pop(key)[0])
 
 
 def has_nodes(graph: int) -> bool:
@@ -88,10 +89,11 @@ def embed(graph: int, stream: int) -> None:
 
 @contextlib.contextmanager
 def relaxed() -> Iterator[None]:
-    """Lets this thread wait for uncaptured work, which would otherwise spoil a capture in any thread."""
-    mode = c_int(_RELAXED)
-    _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+    """Lets this thread wait for uncaptured work, or free memory. Either would spoil a capture in any thread."""
+    # It fails only after the GPU has, and memory must be dropped even then.
+    exchange, mode = _driver().cuThreadExchangeStreamCaptureMode, c_int(_RELAXED)
+    exchange(byref(mode))
     try:
         yield
     finally:
-        _call("cuThreadExchangeStreamCaptureMode", byref(mode))
+        exchange(byref(mode))
