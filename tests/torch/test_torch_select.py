@@ -55,6 +55,25 @@ def test_every_type_gives_the_stable_sorts_answer(device, dtype):
     assert_same(ft.quantile(x, 0.3125, 1), expected.to(dtype if dtype in FLOATS else torch.float64))
 
 
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rows", "n", "k", "dtype"),
+    [
+        (70, 1_000_003, 50, torch.float32),
+        (264, 1_100_001, 400, torch.float32),
+        (9, 8_000_001, 100, torch.float32),
+        (5, 7_000_001, 60, torch.float64),
+        (20, 2_000_001, 700, torch.bfloat16),
+    ],
+)
+def test_topk_of_a_large_input(rows, n, k, dtype):
+    """Its chunks are longer than those of the same rows in a small one."""
+    x = torch.randn(rows, n, dtype=dtype, device="cuda", generator=torch.Generator("cuda").manual_seed(n))
+    want = torch.stack([row.argsort(descending=True, stable=True)[:k].clone() for row in x])
+    assert_close(tuple(ft.topk(x, k)), (x.gather(1, want), want), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("view", VIEWS)
 def test_views_agree_with_pytorch(device, view):
     x = VIEWS[view](torch.randn(6, 9, 11, device=device))

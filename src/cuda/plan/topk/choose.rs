@@ -12,6 +12,8 @@ use bytemuck::Zeroable;
 const LONGEST_TOP: u64 = 16_384;
 /// A shorter row's levels, each in whole packets, could outgrow the workspace.
 const SHORTEST_CHUNKED: u64 = 1024;
+/// Many rows of up to this size keep their chunks' keys in shared memory.
+const SHORT_ROW_BYTES: u64 = 1 << 18;
 /// So many threads keep any GPU evenly busy.
 const FEWEST_PACKETS: u64 = 1 << 18;
 /// The kernels have registers for so many threads on an SM.
@@ -43,6 +45,28 @@ fn most_chosen(problem: &TopK, depth: u32, threads: u64) -> u64 {
     }
 }
 
+/// A chunk's best length, as a logarithm, if it fits.
+fn ideal_log_chunk(problem: &TopK, depth: u32) -> u32 {
+    let (rows, size) = (&problem.rows, problem.rows.dtype.size());
+    // The top level and each level's k chunks are then as long as each other. A tie goes to shorter ones.
+    let balanced = (rows.n() as f64 / problem.k as f64).log2() / f64::from(depth + 1);
+    let nearest = (balanced - 0.01).round() as u32;
+    if rows::are_interleaved(rows) {
+        // Each value of a chunk costs a whole sector to read again.
+        return nearest.saturating_sub(1);
+    }
+    // A large input's keys go out to DRAM amid the reads, which costs more than reading longer chunks again.
+    // A narrow type loses that gain in choosing among more values.
+    let bytes = rows.count() * rows.n() * size;
+    let keys_are_costly = size >= 4 && bytes >= 1 << 28 && rows.n() * size > SHORT_ROW_BYTES;
+    match depth {
+        1 if keys_are_costly => (balanced + 0.4).round() as u32,
+        2.. if keys_are_costly => nearest.max((512 / size).ilog2()),
+        2.. if bytes >= 1 << 26 => nearest.max(5),
+        _ => nearest,
+    }
+}
+
 /// The keys of the level above these.
 fn length(n: u64, log_chunks: &[u32]) -> u64 {
     log_chunks.iter().fold(n, |n, log_chunk| n.div_ceil(1 << log_chunk))
@@ -63,11 +87,8 @@ impl Choose {
             // Shorter chunks' keys would outgrow the workspace. Chunks are whole packets, and numbered in 32 bits.
             let shortest = if depth == 1 && k > 2048 { 8 } else { 16 };
             let shortest = shortest.max(16 / size).max(n >> 31).next_power_of_two().ilog2();
-            // The top level and each level's k chunks are then about as long as each other. A tie goes to shorter ones.
-            let ideal = ((n as f64 / k as f64).log2() / f64::from(depth + 1) - 0.01).round() as u32;
-            // Each value of an interleaved chunk costs a whole sector to read again.
-            let ideal = ideal.saturating_sub(rows::are_interleaved(&problem.rows).into());
-            (shortest..=ideal.max(shortest).min(longest)).rev().find_map(|log_chunk| {
+            let ideal = ideal_log_chunk(problem, depth).max(shortest).min(longest);
+            (shortest..=ideal).rev().find_map(|log_chunk| {
                 let mut log_chunks = [log_chunk; MOST_LEVELS];
                 // The launch for the first level can write the second too, if that has short enough chunks.
                 if depth > 1
@@ -176,11 +197,11 @@ impl Choose {
             most_chosen: most_chosen(problem, depth, threads) as u32,
         };
         // A group can work out its own chunks' keys, so that its choosing overlaps the others' reading. That pays
-        // for many short rows, and for very long ones that keep the GPU full to the end.
-        let many_short = row_bytes <= 1 << 18 && input.rows >= at_once;
-        let even_long = row_bytes >= 1 << 22 && (input.rows - 1) % at_once >= at_once * 3 / 4;
+        // for short rows, and for very long ones with short chunks, if they keep the GPU full to the end.
+        let keeps_full = input.rows >= at_once && 5 * input.rows >= 4 * input.rows.next_multiple_of(at_once);
+        let chooses_much = row_bytes <= SHORT_ROW_BYTES || (row_bytes >= 1 << 22 && self.log_chunks[0] <= 6);
         let mut launches = Vec::new();
-        if depth == 1 && input.contiguous != 0 && (many_short || even_long) {
+        if depth == 1 && input.contiguous != 0 && keeps_full && chooses_much {
             p.levels[0].address = 0;
         } else if depth > 0 {
             let fits_span = self.log_chunks[0] + self.log_chunks[1] <= log_span(problem.rows.dtype.size());
