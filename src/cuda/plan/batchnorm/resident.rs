@@ -221,10 +221,14 @@ impl Chip {
         // Teams on neighbouring slices make up for some of that.
         let row_bytes = f64::from(tiling.width.value) * 16.0;
         let narrow = (52.0 / (row_bytes * (teams as f64).clamp(1.2, 9.0).sqrt())).powi(2);
+        let is_one_round = teams == u64::from(tiling.slices);
+        let is_forward = self.items == GROUP_PACKETS;
         let ragged = match (tiling.width.value | tiling.gap).trailing_zeros() {
-            _ if teams == u64::from(tiling.slices) && again == 0.0 => 0.0,
+            _ if is_one_round && again == 0.0 => 0.0,
+            0 if is_one_round && is_forward => 96.0,
+            0 if is_one_round => 48.0,
             0 => 256.0,
-            1 | 2 if teams == u64::from(tiling.slices) => 24.0,
+            1 | 2 if is_one_round => 8.0,
             1 | 2 => 64.0,
             _ => 0.0,
         };
