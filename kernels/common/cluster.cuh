@@ -24,12 +24,13 @@ DEVICE void cluster_wait() {
   if (built_for(90)) ptx::cluster_wait();
 }
 
-// What a block of the cluster has where this one has `own`, or 0 if it does not exist.
-DEVICE u32 load_from_block(const u16* own, u32 block, bool exists) {
-  return built_for(90) ? ptx::load_from_block(own, block, exists) : 0;
+// What a block of the cluster has where this one has `own`.
+template <class T>
+DEVICE T load_from_block(const T* own, u32 block) {
+  return built_for(90) ? *ptx::in_block(own, block) : T{};
 }
 
 template <class T>
 DEVICE void store_to_block(T* own, u32 block, const T& value) {
-  if (built_for(90)) ptx::store_to_block(own, block, value);
+  if (built_for(90)) *ptx::in_block(own, block) = value;
 }

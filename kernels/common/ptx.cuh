@@ -283,21 +283,12 @@ DEVICE void cluster_arrive_with_own_memory() {
 DEVICE void cluster_arrive_unordered() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
-DEVICE u32 load_from_block(const u16* own, u32 block, bool exists) {
-  u32 value = 0;
-  asm volatile(
-      "{.reg .pred p; .reg .b32 a; setp.ne.u32 p, %3, 0; mapa.shared::cluster.u32 a, %1, %2;"
-      "@p ld.shared::cluster.u16 %0, [a];}"
-      : "+r"(value)
-      : "r"(u32(__cvta_generic_to_shared(own))), "r"(block), "r"(u32{exists})
-      : "memory");
-  return value;
-}
-
 template <class T>
-DEVICE void store_to_block(T* own, u32 block, const T& value) {
+DEVICE T* in_block(T* own, u32 block) {
 #if __CUDA_ARCH__ >= 900
-  *static_cast<T*>(__cluster_map_shared_rank(own, block)) = value;
+  return static_cast<T*>(__cluster_map_shared_rank(own, block));
+#else
+  return own;
 #endif
 }
 

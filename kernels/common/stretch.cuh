@@ -50,4 +50,18 @@ class Stretch {
       visit();
     }
   }
+
+  // Some thread visits each key that a histogram of the range would count. Only for few keys: a warp reads
+  // each run that has any from the stage.
+  template <class Key, class Visit>
+  DEVICE void for_each_key_in(const CandidateRange<Key>& range, Visit visit) const {
+    constexpr u32 RUN = Stage<Bits, PACKETS>::RUN;
+    const Key span = range.high - range.low;
+    u32 owners = __ballot_sync(ALL_LANES, threadIdx.x * RUN < count && keys.distance_from(range.low) <= span);
+    while (owners) {
+      const u32 position = (warp_id() * 32 + pop_top_bit(owners)) * RUN + lane_id();
+      const Key key = position < count ? Keys<Bits>::of(input.order, stage[position]) : Keys<Bits>::LAST;
+      if (lane_id() < RUN && key - range.low <= span) visit(key);
+    }
+  }
 };

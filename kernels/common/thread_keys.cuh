@@ -60,17 +60,20 @@ class ThreadKeys {
   // The keys that the group's threads count.
   DEVICE u32 with_padding() const { return ceil_div(count, RUN) * RUN; }
 
+  // How far above `low` this thread's nearest key lies. Those below it wrap around.
+  DEVICE Key distance_from(Key low) const {
+    Key nearest = ~Key{0};
+#pragma unroll
+    for (int i = 0; i < RUN; i++) nearest = min(nearest, Key(keys[i] - low));
+    return nearest;
+  }
+
   // Counts a range's keys in a histogram.
   template <class H>
   DEVICE void count_in(const H& histogram, const CandidateRange<Key>& range) const {
     const u32 bin_count = histogram.bin_count(), shift = range.shift(bin_count);
     // Once few keys remain, most warps have none.
-    Key nearest = 0;
-    if (range.inside < bin_count / 256) {
-      nearest = ~Key{0};
-#pragma unroll
-      for (int i = 0; i < RUN; i++) nearest = min(nearest, Key(keys[i] - range.low));
-    }
+    const Key nearest = range.inside < bin_count / 256 ? distance_from(range.low) : 0;
     if (has_keys && nearest > range.high - range.low) {
       atomicAdd(histogram.bins + bin_count, RUN);
     } else if (has_keys) {

@@ -4,6 +4,7 @@
 #include "topk/together.cuh"
 
 struct SpreadBlocks : Spread {
+  static constexpr u32 FEW_KEYS = 0;
   using Spread::Spread;
 
   DEVICE const RankBin* find_bin(u32 keys, u32 rank) {

@@ -10,7 +10,8 @@ struct Earlier {
   u32 below, inside;
 };
 
-// `Blocks` is how they tell each other. Returns false if it found some absent.
+// `Blocks` is how they tell each other, and settles up to FEW_KEYS candidates without a histogram. Returns
+// false if it found some blocks absent.
 template <class Bits, int PACKETS, bool ALL_CAME, class Blocks>
 DEVICE bool choose_together(const TogetherParams& p, Blocks& blocks, Roster roster) {
   using K = Keys<Bits>;
@@ -23,6 +24,12 @@ DEVICE bool choose_together(const TogetherParams& p, Blocks& blocks, Roster rost
 
   CandidateRange<typename K::Key> range{0, K::LAST};
   while (k && !range.is_final(k)) {
+    if constexpr (Blocks::FEW_KEYS > 0) {
+      if (range.inside <= Blocks::FEW_KEYS) {
+        range = blocks.settle(stretch, range, k);
+        break;
+      }
+    }
     u32 keys = 0;
     stretch.for_each([&] {
       own_keys.count_in(blocks, range);

@@ -124,3 +124,28 @@ def test_chunks_of_1_to_128_packets(gpu_backend, dtype, chunk):
 def test_many_long_columns(gpu_backend, dtype):
     """With so many chunks, a thread writes the keys of several at once."""
     TopK((40_001, 1700), 100, axis=0, dtype=dtype, lengths="i32").run(gpu_backend)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f64", "i32"])
+@pytest.mark.parametrize("count", [2, 7, 32, 33])
+def test_k_cuts_through_a_few_close_values(backend, dtype, count):
+    """Some of them are equal, and they lie in different blocks of a cluster, or all in one thread."""
+    n, better = 70_001, 2000
+    rng = np.random.default_rng(count)
+    steps = rng.integers(0, 4, count)
+    close = {"f32": 1 + steps * 2.0**-23, "f64": 1 + steps * 2.0**-52, "i32": 2**24 + steps}[dtype]
+    for places in (rng.permutation(n)[:count], np.arange(count), n - 1 - np.arange(count)):
+        values = np.zeros(n)
+        values[rng.choice(np.setdiff1d(np.arange(n), places), better, replace=False)] = 2**30
+        values[places] = close
+        for taken in {1, count // 2, count - 1}:
+            TopK((n,), better + taken, dtype=dtype, values=values, unsorted=True).run(backend)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "f32", "f64"])
+@pytest.mark.parametrize("n", [70_014, 70_016])
+def test_k_cuts_through_a_few_nans_at_the_end_of_the_order(backend, dtype, n):
+    """They have the same key as the padding of a thread's run."""
+    values = np.random.default_rng(n).standard_normal(n)
+    values[[3, 9000, 9001, 50_000, n - 1]] = np.nan
+    TopK((n,), n - 2, dtype=dtype, values=values, smallest=True, unsorted=True).run(backend)

@@ -10,8 +10,7 @@ pub const STREAM_THREADS: u32 = 256;
 pub const FILTER_PACKETS: u32 = 4;
 pub const TILE_COUNT_BYTES: u32 = 16;
 pub const MOST_PICKED_SEGMENTS: u32 = 512;
-/// What the blocks of a cluster tell each other in a round, besides a 16-bit total for each thread and bin.
-pub const WARP_SUMS_BYTES: u32 = 64;
+pub const LEAST_CLUSTER_THREADS: u32 = 256;
 pub const TOURNAMENT_THREADS: u32 = 128;
 pub const LONGEST_TOURNAMENT: u32 = 1024;
 

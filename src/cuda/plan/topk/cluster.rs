@@ -24,13 +24,13 @@ impl Cluster {
             return None;
         }
         // A few rows spread over as many SMs as they can. For more, two blocks to an SM do the most work.
-        let threads =
-            n.div_ceil(MOST_BLOCKS * run.keys).next_power_of_two().max(if rows <= 16 { 256 } else { 512 });
-
+        let least = if rows <= 16 { LEAST_CLUSTER_THREADS.into() } else { 512 };
+        let threads = n.div_ceil(MOST_BLOCKS * run.keys).next_power_of_two().max(least);
         let blocks = n.div_ceil(threads * run.keys);
         let stretch = n.div_ceil(blocks).next_multiple_of(128);
-        // After the histogram: two rounds' prefix sums, and the chosen positions.
-        let lists = 2 * (u64::from(WARP_SUMS_BYTES) + 2 * threads * (run.bins + 1) + problem.k.min(stretch));
+        // After the histogram: two rounds' running totals, and the chosen positions, all of 16 bits.
+        let bins = threads * run.bins;
+        let lists = 2 * (2 * (bins + bins / 32) + problem.k.min(stretch));
         let shared_bytes = threads * run.packets * 16 + run.histogram_bytes(threads) + lists;
         (threads <= 1024 && shared_bytes <= gpu.shared_bytes.into()).then_some(Self {
             blocks,

@@ -109,13 +109,9 @@ inline void cluster_arrive_with_own_memory() { cluster_arrive(); }
 inline void cluster_arrive_unordered() { cluster_arrive(); }
 inline void cluster_wait() { needs(90); emulation::await_cluster(); }
 
-inline u32 load_from_block(const u16* own, u32 block, bool exists) {
-  return exists ? *static_cast<u16*>(emulation::memory_of_block(own, block)) : 0;
-}
-
 template <class T>
-void store_to_block(T* own, u32 block, const T& value) {
-  *static_cast<T*>(emulation::memory_of_block(own, block)) = value;
+T* in_block(T* own, u32 block) {
+  return static_cast<T*>(emulation::memory_of_block(own, block));
 }
 // clang-format on
 
