@@ -135,6 +135,14 @@ def test_the_cases_launch_every_kernel():
 
 
 @pytest.mark.emulation
+@pytest.mark.parametrize(("dtype", "n"), [("i8", 40_000), ("bf16", 34_000), ("f64", 18_000)])
+def test_topk_does_not_sort_rows_that_are_just_too_long_for_a_block(dtype, n):
+    with observing() as launched:
+        Job(emulated.Emulated("H100"), TopK((100, n), 1500, dtype=dtype, unsorted=True)).launch()
+    assert [name.rpartition("_")[0] for name in launched] == ["topk_cluster"]
+
+
+@pytest.mark.emulation
 @pytest.mark.parametrize(
     ("case", "module"),
     [

@@ -136,9 +136,13 @@ pub struct TopKTuning {
     /// From this row length and this k, many blocks beat both a cluster and one block over the row's chunks.
     pub spread_min_row: u64,
     pub spread_min_k: ByOrder,
-    /// Up to this many rows, and from this k, a cluster beats chunks on rows that one block is slow to rank.
-    pub cluster_max_rows: u64,
+    /// Up to this many rows, and from this k, clusters beat chunks, if the card runs them all at once.
+    pub cluster_max_rows: ByOrder,
     pub cluster_min_k: ByOrder,
+    /// From this length they beat one block, which can sort its results without another launch.
+    pub cluster_min_row: ByOrder,
+    /// Ties make that sort slow: up to these bytes of a value, beyond this k.
+    pub slow_block_sort: [(u64, u64); 2],
     /// Chunks pay once they spare most of a row from being ranked: from this length, and this many values a result.
     pub chunks_min_row: u64,
     pub chunks_min_values_per_result: u64,
@@ -307,8 +311,10 @@ pub static TUNING: Tuning = Tuning {
         sort_from: [(2, 256, 51), (2, 2048, 25), (8, 512, 51), (8, 4096, 33)],
         spread_min_row: 131_073,
         spread_min_k: ByOrder { sorted: 512, unsorted: 128 },
-        cluster_max_rows: 24,
+        cluster_max_rows: ByOrder { sorted: 24, unsorted: 64 },
+        cluster_min_row: ByOrder { sorted: 32_769, unsorted: 16_385 },
         cluster_min_k: ByOrder { sorted: 1024, unsorted: 256 },
+        slow_block_sort: [(1, 0), (2, 2048)],
         chunks_min_row: 4097,
         chunks_min_values_per_result: 64,
         whole_max_rows: 256,

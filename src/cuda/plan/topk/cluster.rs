@@ -40,6 +40,11 @@ impl Cluster {
         })
     }
 
+    /// An SM has registers for 1,024 of their threads.
+    pub fn all_run_at_once(&self, problem: &TopK, gpu: &Gpu) -> bool {
+        problem.rows.count() * self.blocks * self.threads <= 1024 * u64::from(gpu.sms)
+    }
+
     pub fn launch(&self, problem: &TopK, input: Input, results: Results, entries: Entries) -> Launch {
         let sharing =
             Sharing { blocks: self.blocks.into(), stretch: self.stretch as u32, ..Zeroable::zeroed() };

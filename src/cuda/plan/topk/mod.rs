@@ -81,12 +81,22 @@ fn sort(problem: &TopK, cx: &Context, plan: &mut Plan) -> Option<()> {
 
 fn prefers_cluster(problem: &TopK, cx: &Context) -> bool {
     let (rows, tuning) = (&problem.rows, &cx.tuning.topk);
-    let beats_chunks = rows.n() > tuning.whole_max_row
-        && rows.count() <= tuning.cluster_max_rows
-        && problem.k >= tuning.cluster_min_k.get(problem.sorted);
+    if rows.n() <= tuning.whole_max_row {
+        return false;
+    }
+    let Some(cluster) = Cluster::new(problem, cx.gpu) else { return false };
+    let is_slow = |&(size, k): &(u64, u64)| rows.dtype.size() <= size && problem.k > k;
+    let block_sorts_slowly = problem.sorted && tuning.slow_block_sort.iter().any(is_slow);
+    let is_quick =
+        rows.n() >= tuning.cluster_min_row.get(problem.sorted) && cluster.all_run_at_once(problem, cx.gpu);
+    let beats_one_block = rows.count() <= tuning.cluster_max_rows.get(problem.sorted)
+        && problem.k >= tuning.cluster_min_k.get(problem.sorted)
+        && (is_quick || block_sorts_slowly);
+    // Sorting whole rows, the next resort, takes many times as long.
+    let has_no_rival = || !prefers_chunks(problem, cx) && Choose::whole(problem, cx.gpu).is_none();
     let loses_to_spread =
         || prefers_spread(problem, cx) && Spread::new(rows, rows.count(), problem.k, cx.gpu).is_some();
-    beats_chunks && !loses_to_spread()
+    (beats_one_block || has_no_rival()) && !loses_to_spread()
 }
 
 fn cluster(problem: &TopK, cx: &Context, plan: &mut Plan) -> Option<()> {
